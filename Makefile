@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCE := lm_human_preference_details
+EXTRAS := dev,openrlbenchmark
+
+.PHONY: demo test test-slow lint
+
+demo: .venv/installed
+	$(BIN)/python $(SOURCE)/train_both_accelerate.py --preset demo
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	OMP_NUM_THREADS=$$(getconf _NPROCESSORS_ONLN) $(BIN)/pytest -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy $(SOURCE) benchmark
+
+# Poetry turns its lock file into constraints, and pip installs. Unlike `poetry install`,
+# that keeps a CPU-only build of torch if pip has one, and then fetches no CUDA package.
+.venv/constraints.txt: pyproject.toml poetry.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv/poetry
+	.venv/poetry/bin/pip install -q poetry==2.5.3 poetry-plugin-export
+	.venv/poetry/bin/poetry export -q -f constraints.txt --without-hashes --all-extras -o $@
+
+.venv/installed: .venv/constraints.txt
+	$(BIN)/python -m pip install -q -c $< -e .
+	touch $@
+
+.venv/installed-dev: .venv/constraints.txt
+	$(BIN)/python -m pip install -q -c $< -e '.[$(EXTRAS)]'
+	touch $@ .venv/installed

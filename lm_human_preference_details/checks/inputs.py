@@ -1,0 +1,149 @@
+"""Before a stage starts: check its options, fill in those left open, and open everything that it will read."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from accelerate import Accelerator
+
+from lm_human_preference_details import data
+from lm_human_preference_details.checks import models, settings
+from lm_human_preference_details.data.sources import absolute
+from lm_human_preference_details.messages import UserError, brief, say
+from lm_human_preference_details.runs import discovery, tracking
+
+TEXTS_TO_TRY = 5000
+
+
+@dataclass
+class Inputs:
+    tokenizer: Any
+    texts: Any  # data.Texts; None in a reward stage that does not normalise
+    fingerprints: dict[str, str]  # by the option that names the data or model
+    notes: dict[str, Any] = field(default_factory=dict)  # further entries for config.json
+    train: Sequence[data.Label] = ()
+    test: Sequence[data.Label] = ()
+    reward_model: str = ""
+    preview_texts: data.Texts | None = None
+
+
+def prepare_reward(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
+    settings.check_reward_settings(args, accelerator.num_processes)
+    tracking.check_login(args.track, accelerator)
+    config, tokenizer = models.load_base_model_parts(args.base_model)
+    task = args.task
+    settings.check_task(task, config, tokenizer)
+
+    raw = data.read_labels(args.label_dataset)
+    num_train = settings.count_training_labels(args, len(raw))
+    num_test = min(len(raw) - num_train, args.labels.max_test or len(raw))
+    say(
+        f"Labels: {len(raw):,} from {args.label_dataset} ({raw[0].type}, {len(raw[0].samples)} samples each); "
+        f"training on the first {num_train:,}, testing on the next {num_test:,}"
+    )
+    labels = data.tokenize_labels(raw[: num_train + num_test], tokenizer, task.query_length, task.response_length)
+    del raw
+    if labels[0].type != "best_of_n" and len({label.target for label in labels[:num_train]}) == 1:
+        raise UserError(
+            f"{args.label_dataset}: every training label is {labels[0].target:g}, so there is nothing to learn."
+        )
+    fingerprints = {"base_model": models.model_fingerprint(args.base_model), "label_dataset": fingerprint(labels)}
+
+    texts = None
+    if settings.normalizes(args):
+        texts = data.load_texts(task.query_dataset or args.label_dataset, tokenizer, task.query_length)
+        fingerprints["task.query_dataset"] = texts.fingerprint()
+    else:
+        say("Rewards will not be normalised.")
+    longest = max(len(label.query) + sum(map(len, label.samples)) for label in labels)
+    args = settings.fit_micro_batches(
+        args, config, max(longest, settings.row_length(task, tokenizer)), 0, accelerator.device
+    )
+    args = replace(args, labels=replace(args.labels, num_train=num_train))
+    notes = {"label_type": labels[0].type, "label_source": absolute(args.label_dataset)}
+    return args, Inputs(tokenizer, texts, fingerprints, notes, labels[:num_train], labels[num_train:])
+
+
+def fingerprint(labels: Sequence[data.Label]) -> str:
+    """Of the tokens and targets, so the same labels have the same one in any container."""
+    digest = hashlib.sha256()
+    for label in labels:
+        digest.update(str([label.type, float(label.target), list(label.query), *map(list, label.samples)]).encode())
+    return digest.hexdigest()
+
+
+def check_policy_stage(args: Any, accelerator: Accelerator) -> tuple[Any, Any]:
+    """All that can be checked before the reward model exists. Returns the resolved options and the tokenizer."""
+    settings.check_policy_settings(args, accelerator.num_processes)
+    tracking.check_login(args.track, accelerator)
+    config, tokenizer = models.load_base_model_parts(args.base_model)
+    settings.check_task(args.task, config, tokenizer)
+    task = settings.resolve_truncation(args.task, config, tokenizer)
+    ppo = settings.fit_micro_batches(
+        args.ppo, config, settings.row_length(task, tokenizer), task.response_length, accelerator.device
+    )
+    return replace(args, task=task, ppo=ppo), tokenizer
+
+
+def check_before_reward_stage(
+    args: Any, reward_args: Any, accelerator: Accelerator, open_stream: Callable[..., Any]
+) -> None:
+    """The policy stage's settings, and those of its queries that the reward stage is not about to open anyway."""
+    args, tokenizer = check_policy_stage(args, accelerator)
+    queries = None if settings.normalizes(reward_args) else args.task.query_dataset or reward_args.label_dataset
+    for source in filter(None, (queries, args.preview_dataset)):
+        open_stream(data.load_texts(source, tokenizer, args.task.query_length), args.task, accelerator.device)
+
+
+def prepare_policy(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
+    args, tokenizer = check_policy_stage(args, accelerator)
+    task = args.task
+    settings.note_rounding(args.ppo)
+    reward_model = discovery.find_reward_model(args)
+    say(f"Reward model: {reward_model}")
+    reward_config = check_reward_model(reward_model, task)
+
+    source = task.query_dataset or getattr(reward_config, "label_source", None)
+    if not source:
+        raise UserError(
+            "--task.query-dataset is needed: this reward has no labels whose prompts could serve as queries."
+        )
+    texts = data.load_texts(source, tokenizer, task.query_length)
+    fingerprints = {
+        "base_model": models.model_fingerprint(args.base_model),
+        "rewards.trained_model": models.model_fingerprint(reward_model),
+        "task.query_dataset": texts.fingerprint(),
+    }
+    notes = {"rewards.label_dataset": getattr(reward_config, "label_dataset", None)}
+    previews = data.load_texts(args.preview_dataset, tokenizer, task.query_length) if args.preview_dataset else None
+    args = replace(args, rewards=replace(args.rewards, trained_model=absolute(reward_model)))
+    return args, Inputs(tokenizer, texts, fingerprints, notes, reward_model=reward_model, preview_texts=previews)
+
+
+def check_reward_model(name: str, task: Any) -> Any:
+    config = models.load_classifier_config(name)
+    if not hasattr(config, "score_offset"):  # another classifier counts in its own tokens, and cuts what is too long
+        return config
+    limit = models.context_length(config)
+    if limit and task.query_length + task.response_length > limit:
+        raise UserError(
+            f"--task.query-length and --task.response-length must add up to {limit} or less, the context of {name}."
+        )
+    return config
+
+
+def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task: Any) -> None:
+    """The stream repeats, so if it gives one query it never runs dry."""
+    tried = min(len(texts), TEXTS_TO_TRY)
+    if any(query_at(position) for position in range(tried)):
+        texts.counts.clear()
+        return
+    needs = []
+    if task.start_text:
+        needs.append(f"the token {task.start_text!r} (--task.start-text)")
+    if task.end_text:
+        needs.append(f"the token {task.end_text!r} within {task.query_length} tokens of its start (--task.end-text)")
+    why = f"A text needs {' and then '.join(needs)}; None switches a rule off" if needs else "They are empty"
+    example = brief(data.decode(texts.tokenizer, [texts[0]])[0])
+    raise UserError(f"{texts.source}: none of {tried:,} texts tried gives a query. {why}. The first text is {example}.")

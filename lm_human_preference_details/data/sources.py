@@ -1,0 +1,122 @@
+"""Where data is: a name on the command line -> local files, or a hub data set."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from filelock import FileLock
+
+from lm_human_preference_details.messages import UserError, first_line, say
+
+PACKAGE = Path(__file__).parents[1]
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
+
+PAPER_LABELS = re.compile(r"(sentiment|descriptiveness)/offline_5k\.json|(tldr|cnndm)/(offline_60k|online_45k)\.json")
+PAPER_LABEL_HOSTS = [
+    "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/",
+    "https://huggingface.co/datasets/vwxyzjn/lm-human-preferences/resolve/main/",  # has the two 5k files
+]
+
+HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<split>[\w.-]+))?")
+HUB_DEFAULTS: dict[str, dict[str, str]] = {
+    # Its loading script no longer runs, so read the hub's own Parquet copy.
+    "bookcorpus/bookcorpus": {"revision": "refs/convert/parquet", "data_files": "plain_text/train/*.parquet"},
+    "abisee/cnn_dailymail": {"name": "3.0.0"},
+}
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_local(source: str) -> bool:
+    return bool(source) and os.path.exists(os.path.expanduser(source))
+
+
+def absolute(source: str) -> str:
+    """A name for the source that holds in any working directory."""
+    return str(Path(source).expanduser().resolve()) if is_local(source) else source
+
+
+def find_files(source: str) -> list[Path] | None:
+    """The source's files, downloaded if need be; None if it names a hub data set. A local path always wins."""
+    if is_local(source):
+        path = Path(source).expanduser()
+        return files_in(path) if path.is_dir() else [path]
+    if source.startswith("demo/") and (PACKAGE / source).is_file():
+        return [PACKAGE / source]
+    if PAPER_LABELS.fullmatch(source):
+        return [download([host + source for host in PAPER_LABEL_HOSTS])]
+    if source.startswith(("http://", "https://")):
+        return [download([source])]
+    if HUB_ID.fullmatch(source) and suffix_of(Path(source)) not in SUFFIXES:
+        return None
+    raise UserError(f"{source!r}: no such file or folder. Give a path, a URL, or a hub data set as owner/name.")
+
+
+def files_in(folder: Path) -> list[Path]:
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    files = [p for p in paths if suffix_of(p) in SUFFIXES and not re.match(r"(?i)readme|licen[cs]e", p.name)]
+    if not files:
+        raise UserError(f"{folder}: no data files in this folder. Their names must end in {', '.join(SUFFIXES)}.")
+    if others := [path.name for path in paths if path not in set(files)]:
+        say(f"{folder}: passed over {len(others)} files that are not data, such as {others[0]}")
+    return files
+
+
+def download(urls: list[str]) -> Path:
+    """The file at the first address that answers, fetched once and kept in the user's cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lm-human-preference-details"
+    failures = []
+    try:
+        name = Path(urlsplit(urls[0]).path).name[-100:]
+        path = cache / f"{hashlib.sha256(urls[0].encode()).hexdigest()[:16]}-{name}"
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):  # one process downloads, the others wait for it
+            if path.exists():
+                say(f"{urls[0]}: using the copy in {path}")
+                return path
+            for url in urls:
+                try:
+                    return fetch(url, path)
+                except requests.RequestException as error:
+                    status = error.response.status_code if error.response is not None else type(error).__name__
+                    failures.append(f"{url} ({status})")
+    except (OSError, ValueError) as error:
+        failures.append(f"{urls[0]} into {cache} ({first_line(error)})")
+    raise UserError(f"could not download {' or '.join(failures)}. To use a local copy, give its path in its place.")
+
+
+def fetch(url: str, path: Path) -> Path:
+    say(f"Downloading {url}")
+    partial = Path(f"{path}.partial")
+    try:
+        with requests.get(url, stream=True, timeout=30) as response, partial.open("wb") as file:
+            response.raise_for_status()
+            if "text/html" in response.headers.get("Content-Type", ""):
+                raise UserError(f"{url} is a web page, not a data file. Give the raw file's address, or a local copy.")
+            file.writelines(response.iter_content(1 << 20))
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_hub_dataset(source: str) -> Any:
+    """`owner/name[:config][@split]`, memory-mapped from the cache of the `datasets` library."""
+    import datasets  # slow to import, and local files do without it
+
+    match = HUB_ID.fullmatch(source)
+    assert match, "find_files has told hub ids from the rest"
+    given = {key: value for key, value in match.groupdict().items() if value}
+    try:
+        return datasets.load_dataset(**{"split": "train", **HUB_DEFAULTS.get(given["path"], {}), **given})
+    except Exception as error:  # the library has no common class for network, access and format errors
+        raise UserError(
+            f"{source} is not a local path, and could not be loaded as a hub data set ({first_line(error)}). "
+            "To use a local copy, give the path of its file or folder in its place."
+        ) from None

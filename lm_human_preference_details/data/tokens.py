@@ -1,0 +1,87 @@
+"""Text <-> token ids, with any tokenizer, and GPT-2's ids into another tokenizer's."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, Union
+
+from lm_human_preference_details.messages import UserError, first_line
+
+GPT2_VOCABULARY = 50257
+GPT2_PADDING = 50259  # in OpenAI's label files
+GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"  # of its tokens, one a line
+
+Passage = Union[str, "array[int]"]  # text, or GPT-2's token ids
+
+
+def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """As in the original, nothing is added to a text, and a literal "<|endoftext|>" is text like any other."""
+    if not texts:
+        return []
+    return tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+
+
+def decode(tokenizer: Any, rows: Any) -> list[str]:
+    """Rows of ids, as lists or a tensor. Negative ids are padding."""
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    return [tokenizer.decode([id for id in row if id >= 0], clean_up_tokenization_spaces=False) for row in rows]
+
+
+def token_id(tokenizer: Any, text: str | None) -> int | None:
+    """The one token that `text` is. SentencePiece spells "." otherwise after a word than alone, so try that first."""
+    if not text:
+        return None
+    word, in_context, alone = encode(tokenizer, ["a", "a" + text, text])
+    for ids in (in_context[len(word) :] if in_context[: len(word)] == word else [], alone):
+        if len(ids) == 1 and ids[0] not in tokenizer.all_special_ids:
+            return ids[0]
+    if text in tokenizer.all_special_tokens:
+        return tokenizer.convert_tokens_to_ids(text)
+    raise UserError(f"{text!r} is not exactly one token of this model's vocabulary")
+
+
+@lru_cache(maxsize=4)
+def is_gpt2(tokenizer: Any) -> bool:
+    if len(tokenizer) < GPT2_VOCABULARY:
+        return False
+    tokens = "\n".join(map(str, tokenizer.convert_ids_to_tokens(range(GPT2_VOCABULARY))))
+    return hashlib.sha256(tokens.encode()).hexdigest() == GPT2_SHA256
+
+
+@cache
+def gpt2_tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained("openai-community/gpt2")
+    except (OSError, ValueError) as error:
+        raise UserError(
+            "the data holds GPT-2's token ids and the base model has other tokens. Converting them needs the "
+            f"tokenizer of openai-community/gpt2, which did not load ({first_line(error)}). Give the data as text."
+        ) from None
+
+
+def tokenize(tokenizer: Any, passages: Sequence[Passage], max_chars: int) -> list[list[int]]:
+    """Passages in the tokenizer's own ids. Text beyond `max_chars`, which the caller would cut anyway, is not read."""
+    if not all(isinstance(passage, str) for passage in passages) and not is_gpt2(tokenizer):
+        passages = [p if isinstance(p, str) else decode(gpt2_tokenizer(), [p])[0] for p in passages]
+    encoded = iter(encode(tokenizer, [passage[:max_chars] for passage in passages if isinstance(passage, str)]))
+    return [next(encoded) if isinstance(passage, str) else list(passage) for passage in passages]
+
+
+def classifier_batches(classifier: Any, tokenizer: Any, texts: list[str]) -> Iterator[Any]:
+    """Inputs for a Hugging Face classifier: one padded batch, or each text alone if the model knows no padding."""
+    import torch  # the readers are also used where PyTorch is not
+
+    pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
+    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+    options = {"padding_side": "right", "truncation": True, "max_length": limit, "split_special_tokens": True}
+    for batch in [texts] if pads else [[text] for text in texts]:
+        encoded = tokenizer(batch, padding=pads, return_tensors="np", **options)
+        yield {name: torch.tensor(ids, device=classifier.device) for name, ids in encoded.items()}
+
+
+def chars_for(tokens: int) -> int:
+    """Far more characters than that many tokens can span."""
+    return max(20_000, 100 * tokens)

@@ -1,0 +1,1 @@
+"""One script for each further job. The trainers never import these."""

@@ -1,0 +1,77 @@
+"""Let a classifier pick the best of each query's samples, as in the mock-sentiment task of Ziegler et al.
+
+    python lm_human_preference_details/extras/judge.py samples.jsonl --output labels.jsonl
+
+It reads what sample.py wrote, scores each query + sample, and reports the mean score. With --output it writes
+model-labelled preferences that train_reward_accelerate.py reads.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import tyro
+from tqdm import tqdm
+from transformers import AutoModelForSequenceClassification
+
+from lm_human_preference_details import checks, data, runs
+from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.messages import plain_errors, say
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@dataclass
+class Args:
+    """Score samples with a classifier, and label the best of each query."""
+
+    samples: tyro.conf.Positional[str]
+    """a file from sample.py"""
+    classifier: str = SENTIMENT
+    """a sequence classifier or a reward model; of two classes, the score is the log-odds of the second"""
+    output: str | None = None
+    """a new JSON Lines file for the labels"""
+
+
+class Judge:
+    def __init__(self, name: str = SENTIMENT) -> None:
+        checks.load_classifier_config(name)
+        self.tokenizer = checks.load_tokenizer(name)
+        self.model = ppo.load_model(AutoModelForSequenceClassification, name, runs.connect(single_process=True))
+
+    @torch.no_grad()
+    def __call__(self, candidates: list[data.Candidates]) -> torch.Tensor:
+        """The score of every sample. (queries, N)"""
+        texts = [item.query + sample for item in candidates for sample in item.samples]
+        starts = tqdm(range(0, len(texts), 32), desc="judging", unit="batch", disable=None)
+        scores = torch.cat([ppo.classifier_scores(self.model, self.tokenizer, texts[i : i + 32]) for i in starts])
+        checks.check_finite("a score", scores)
+        return scores.view(len(candidates), -1).cpu()
+
+
+def standard_error(values: torch.Tensor) -> float:
+    """Of the mean of (queries, N) values. A query's samples are not independent, so they count as one."""
+    return values.mean(1).std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+
+
+def main(args: Args) -> None:
+    candidates = data.read_candidates(args.samples)
+    if args.output:
+        runs.check_new_file(args.output)
+        if len(candidates[0].samples) < 2:
+            raise checks.UserError(f"{args.samples} has one sample a query, and a label needs two. See --num-samples.")
+    scores = Judge(args.classifier)(candidates)
+    positive = (scores > 0).float()
+    say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {args.classifier} (+- one standard error)")
+    say(f"mean score: {scores.mean():.3f} +- {standard_error(scores):.3f}")
+    say(f"positive: {positive.mean():.1%} +- {standard_error(positive):.1%}")
+    if args.output:
+        bests = scores.argmax(1).tolist()
+        runs.write_records(
+            args.output, (item.fields() | {"best": best} for item, best in zip(candidates, bests, strict=True))
+        )
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main(tyro.cli(Args))

@@ -1,0 +1,55 @@
+"""How the scripts speak: notes once for all processes, and a user's mistake as one plain message."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """Something that the user can put right. Its text is the whole report: no traceback is shown."""
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_main_process():
+        tqdm.write(text)  # leaves a progress bar intact
+        sys.stdout.flush()
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A value as it is quoted in a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Around a script: end a user's mistake, or Ctrl-C, with one line and a non-zero exit."""
+    try:
+        yield
+    except UserError as error:
+        if not is_main_process():
+            # Most errors strike every process. The launcher ends the others once the first has spoken,
+            # so one that is still here after the wait has something of its own to say.
+            time.sleep(10)
+        raise SystemExit(f"Error: {error}") from None
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        raise SystemExit(130) from None

@@ -1,0 +1,106 @@
+"""What a user watches: progress, tables of samples, and curves.png."""
+
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from tqdm import tqdm
+
+from lm_human_preference_details import data
+from lm_human_preference_details.messages import is_main_process, say
+from lm_human_preference_details.runs.files import atomic
+
+HEADLINES = ("objective/score", "objective/kl", "train/loss", "train/accuracy", "test/loss", "test/accuracy")
+CURVES = (
+    *(
+        "objective/score",
+        "objective/kl",
+        "objective/kl_coef",
+        "objective/entropy",
+        "ppo/loss/value",
+        "ppo/policy/clipfrac",
+    ),
+    *("train/loss", "train/accuracy"),
+)
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a plain line, at most every few seconds."""
+
+    def __init__(self, stage: str, first: int, total: int) -> None:
+        self.stage, self.first, self.total = stage, first, total
+        self.started, self.last_line = time.monotonic(), -float("inf")
+        on_terminal = sys.stderr.isatty() and is_main_process()
+        self.bar = (
+            tqdm(desc=stage, initial=first, total=total, unit="step", dynamic_ncols=True) if on_terminal else None
+        )
+
+    def update(self, metrics: dict[str, Any]) -> None:
+        done, now = metrics["step"] + 1, time.monotonic()
+        numbers = ", ".join(
+            f"{name.removeprefix('objective/')} {metrics[name]:.3f}" for name in HEADLINES if name in metrics
+        )
+        if self.bar is not None:
+            self.bar.set_postfix_str(numbers, refresh=False)
+            self.bar.update()
+        if done == self.total or (self.bar is None and now - self.last_line >= 5):
+            pace = (now - self.started) / (done - self.first)
+            left = tqdm.format_interval(pace * (self.total - done))
+            say(f"{self.stage} step {done}/{self.total}: {numbers} ({pace:.2f} s/step, {left} left)")
+            self.last_line = now
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def printable(value: object) -> Text:
+    """A model's text is shown, never obeyed: no markup, and control characters spelled out."""
+    text = f"{value:.2f}" if isinstance(value, float) else str(value)
+    text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(text.encode(encoding, "replace").decode(encoding))
+
+
+def show_table(title: str, rows: Sequence[dict[str, Any]]) -> None:
+    table = Table(*rows[0], title=title, show_lines=True)
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    with console.capture() as capture:
+        console.print(table)
+    say(capture.get().rstrip("\n"))
+
+
+def show_tokens(title: str, tokenizer: Any, columns: dict[str, Any]) -> None:
+    texts = zip(*(data.decode(tokenizer, tokens) for tokens in columns.values()), strict=True)
+    show_table(title, [dict(zip(columns, row, strict=True)) for row in texts])
+
+
+def draw_curves(path: Path, history: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure  # slow to import; a Figure of its own needs no display
+    from matplotlib.ticker import MaxNLocator
+
+    names = [name for name in CURVES if any(name in metrics for metrics in history)]
+    columns = min(3, len(names))
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, index, title=name, xlabel="step")
+        for series, style in ((name, ".-" if len(history) < 50 else "-"), (name.replace("train/", "test/"), "o")):
+            points = [(metrics["step"], metrics[series]) for metrics in history if metrics.get(series) is not None]
+            if points and (style != "o" or series != name):
+                axes.plot(*zip(*points, strict=True), style, label=series, linewidth=1)
+        if len(axes.lines) > 1:
+            axes.legend()
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)

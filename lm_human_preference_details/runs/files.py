@@ -1,0 +1,102 @@
+"""Writing so that a kill or a full disk leaves the old state or the new one, never a mixture."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lm_human_preference_details.messages import UserError, first_line, say
+
+
+def flush_to_disk(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A place to write a file or a folder, which takes the name `path` once all of it is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    remove(partial)
+    try:
+        yield partial
+        for written in [*partial.rglob("*"), partial] if partial.is_dir() else [partial]:
+            flush_to_disk(written)
+        partial.replace(path)
+        flush_to_disk(path.parent)
+    finally:
+        remove(partial)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, first_line(error)) from None
+    if not isinstance(value, dict):
+        raise damaged(path, "it is not a JSON object")
+    return value
+
+
+def damaged(path: Path, reason: str) -> UserError:
+    return UserError(
+        f"{path} is damaged or missing ({reason}). Nothing was changed: restore it, or use another --run-dir."
+    )
+
+
+def append_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    """JSON has no NaN, so a statistic that is undefined is written as null."""
+    with path.open("a", encoding="utf-8") as file:
+        for record in records:
+            defined = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+            file.write(json.dumps(defined) + "\n")
+
+
+def check_new_file(name: str) -> None:
+    if os.path.lexists(name):
+        raise UserError(f"{name} exists already, and nothing is overwritten. Remove it, or give another name.")
+
+
+def write_records(name: str, records: Iterable[dict[str, Any]]) -> None:
+    """A new JSON Lines file, whole or not at all."""
+    check_new_file(name)
+    try:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        with atomic(Path(name)) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+    except OSError as error:
+        raise UserError(f"could not write {name} ({first_line(error)}).") from None
+    say(f"Wrote {name}")
+
+
+def end_of_steps(path: Path, steps: int) -> tuple[int, int]:
+    """The bytes and lines with which a log covers the first `steps` steps. A kill may have left half a line after them."""
+    size = lines = 0
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] >= steps:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    break
+                size, lines = size + len(line), lines + 1
+    return size, lines

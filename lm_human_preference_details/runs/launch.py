@@ -1,0 +1,63 @@
+"""From a command line to running processes."""
+
+import argparse
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import tyro
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+
+from lm_human_preference_details.messages import UserError, plain_errors
+
+PRESETS = ("sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo")
+
+
+def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = None) -> Any:
+    """Read --preset first, since it gives the defaults of all other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--preset", default=PRESETS[0], choices=PRESETS)
+    defaults = preset_args(parser.parse_known_args(argv)[0].preset)
+    return tyro.cli(type(defaults), default=defaults, args=argv)
+
+
+def main(train: Callable[[Any], object], preset_args: Callable[[Any], Any]) -> None:
+    with plain_errors():
+        train(parse_args(preset_args))
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()  # only now: a second stage needs it too
+
+
+def connect(single_process: bool = False) -> Accelerator:
+    """Join the processes that the launcher started."""
+    # Without cpu=True, processes on a machine with no GPU would run as unconnected copies.
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if single_process and launched > 1:
+        raise UserError("this script runs as one process. Start it with plain python.")
+    if launched != accelerator.num_processes:
+        raise UserError(
+            f"{launched} processes were started, but they are not connected. Set ACCELERATE_USE_CPU=true, or run one."
+        )
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise UserError(
+            f"accelerate is configured for {kind}; these scripts use plain data parallelism. Launch with --multi_gpu."
+        )
+    if accelerator.mixed_precision != "no":
+        raise UserError(
+            f"--mixed_precision {accelerator.mixed_precision} is not supported. Launch with --mixed_precision no."
+        )
+    return accelerator
+
+
+def new_run_dir(args: Any) -> str:
+    """--run-dir, or a new name under runs/ on which all processes agree."""
+    if args.run_dir:
+        return os.path.expanduser(args.run_dir)
+    name = f"{getattr(args, 'preset', 'run')}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return broadcast_object_list([os.path.join("runs", name)])[0]

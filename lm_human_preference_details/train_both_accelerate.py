@@ -1,0 +1,85 @@
+"""Both stages of Ziegler et al. 2019 in one run folder: the reward model, then PPO against it.
+
+    accelerate launch --num_processes 8 lm_human_preference_details/train_both_accelerate.py
+    python lm_human_preference_details/train_both_accelerate.py --preset demo
+
+The result is that of the two scripts run one after the other. Options that they share are given once;
+the others as --reward.* and --policy.*.
+"""
+
+import gc
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from lm_human_preference_details import checks, runs
+from lm_human_preference_details import train_policy_accelerate as train_policy
+from lm_human_preference_details import train_reward_accelerate as train_reward
+
+
+@dataclass
+class RewardStage(train_reward.RewardArgs):
+    """Options of train_reward_accelerate.py."""
+
+    track: bool = False
+    """log this stage to Weights & Biases"""
+
+
+@dataclass
+class PolicyStage(train_policy.PolicyArgs):
+    """Options of train_policy_accelerate.py."""
+
+    track: bool = False
+    """log this stage to Weights & Biases"""
+
+
+@dataclass
+class Args(train_policy.CommonArgs):
+    """Train a reward model, then fine-tune a language model against it."""
+
+    reward: RewardStage = field(default_factory=RewardStage)
+    policy: PolicyStage = field(default_factory=PolicyStage)
+
+
+def options(source: object, group: Any) -> dict[str, Any]:
+    """The values that `source` has for the fields of the dataclass `group`."""
+    return {option.name: getattr(source, option.name) for option in fields(group)}
+
+
+def preset_args(preset: Any = "sentiment") -> Args:
+    reward, policy = train_reward.preset_args(preset), train_policy.preset_args(preset)
+    return Args(
+        **options(policy, train_policy.CommonArgs),
+        reward=RewardStage(**options(reward, RewardStage)),
+        policy=PolicyStage(**options(policy, PolicyStage)),
+    )
+
+
+def stage_args(args: Args, stage: RewardStage | PolicyStage) -> dict[str, Any]:
+    return options(args, train_policy.CommonArgs) | options(stage, stage) | {"track": args.track or stage.track}
+
+
+def train(args: Args) -> Path:
+    """Train whatever is not yet finished, and return the policy's folder."""
+    accelerator = runs.connect()
+    args = replace(args, run_dir=runs.new_run_dir(args))
+    reward_args = train_reward.Args(**stage_args(args, args.reward))
+    policy_args = train_policy.Args(**stage_args(args, args.policy))
+    if args.policy.rewards.trained_model:
+        raise checks.UserError(
+            "this script trains its own reward model. To use another, run train_policy_accelerate.py."
+        )
+
+    with checks.flags_of("policy", train_policy.PolicyArgs):  # now, not after the first stage's hours
+        checks.check_before_reward_stage(policy_args, reward_args, accelerator, train_policy.QueryStream)
+    with checks.flags_of("reward", train_reward.RewardArgs):
+        reward_model = train_reward.train(reward_args)
+    gc.collect()  # the first stage's models make room for the second's
+    with checks.flags_of("policy", train_policy.PolicyArgs):
+        return train_policy.train(
+            replace(policy_args, rewards=replace(policy_args.rewards, trained_model=str(reward_model)))
+        )
+
+
+if __name__ == "__main__":
+    runs.main(train, preset_args)

@@ -1,0 +1,675 @@
+"""Stage 2 of Ziegler et al. 2019 (arXiv:1909.08593): fine-tune a language model against a reward model, by PPO.
+
+    accelerate launch --num_processes 8 lm_human_preference_details/train_policy_accelerate.py
+    python lm_human_preference_details/train_policy_accelerate.py --preset demo
+
+`train`, at the bottom, is the algorithm. A "Detail" is a choice that the paper leaves out; it cites the line of
+github.com/openai/lm-human-preferences that makes it. Departures from that code, none of which changes the method:
+- The original whitens inside each of its 8 ranks, which makes the number of GPUs a hyperparameter. Here that
+  number is --ppo.num-shards, and any number of processes that divides it gives the same run.
+- Padding is on the left. The original pads on the right and reads the nearest real token: the same numbers.
+- Random draws are our own, and do not depend on the number of processes.
+- The summary presets switch reward whitening off, as the original meant to; its own setting fails to load.
+- A printed sample's total uses the current KL coefficient, where the original's uses the first.
+- OpenAI's book passages are lost; the style presets read BookCorpus sentences, as the reference curves did.
+
+Words: the *score* is the reward model's number; the *reward* is score and KL penalty together.
+Shapes: B episodes, S shards, M episodes in one shard's minibatch, Q query tokens, C context tokens (prefix, query
+and suffix), R response tokens, T tokens in a row, D hidden width, V vocabulary.
+"""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
+from transformers.activations import NewGELUActivation
+
+from lm_human_preference_details import checks, data, runs
+
+# ---- Options that both stages share (the same text in both trainers) ----
+
+Preset = Literal["sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo"]
+
+
+@dataclass
+class Task:
+    """How texts become queries, and how responses are sampled and scored."""
+
+    query_dataset: str | None = "bookcorpus/bookcorpus"
+    """a file, a folder of text files, a URL or a hub data set; None: the prompts of the labels"""
+    query_length: int = 64
+    """tokens in a query, at most"""
+    response_length: int = 24
+    """tokens in a response"""
+    start_text: str | None = None
+    """a query starts after the first occurrence of this one token"""
+    end_text: str | None = None
+    """a query ends on the last occurrence of this one token"""
+    query_prefix: str = ""
+    """what the policy reads before each query"""
+    query_suffix: str = ""
+    """what the policy reads after each query"""
+    truncate_token: int | str | None = "."
+    """PPO scores a response up to this token: its text, or its id in the base model's vocabulary"""
+    truncate_after: int = 16
+    """the first index at which the truncation token counts"""
+    penalty_reward_value: float | None = -1.0
+    """the score of a response that has no such token"""
+    temperature: float = 0.7
+    """divides the logits"""
+
+
+@dataclass
+class CommonArgs:
+    preset: Preset = "sentiment"
+    """the experiment that supplies the defaults; any flag overrides it"""
+    base_model: str = "openai-community/gpt2"
+    """a causal language model: a hub id or a folder"""
+    run_dir: str | None = None
+    """where results go, or the run to continue; None: a new folder under runs/"""
+    seed: int = 1
+    """fixes every random draw"""
+    exp_name: str | None = None
+    """the experiment's name in W&B; None: the name of the stage's script"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "lm-human-preference-details"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team or user"""
+    task: Task = field(default_factory=Task)
+
+
+def preset_task(preset: str) -> Task:
+    summaries = Task(query_length=500, response_length=75, query_suffix="\n\nTL;DR:")
+    summaries = replace(summaries, truncate_token="\n", truncate_after=55)
+    articles = replace(summaries, end_text="\n", query_prefix="Article:\n\n", temperature=0.5)
+    untruncated = Task(truncate_token=None, truncate_after=0)
+    return {
+        "sentiment": Task(),
+        "descriptiveness": Task(),
+        "tldr": replace(summaries, query_dataset="vwxyzjn/summarize_from_feedback_tldr_3_filtered"),
+        "cnndm": replace(articles, query_dataset="abisee/cnn_dailymail"),
+        "custom": replace(untruncated, query_dataset=None, query_length=256, response_length=160),
+        "demo": replace(untruncated, query_dataset="demo/prompts.txt", query_length=12, response_length=12),
+    }[preset]
+
+
+# ---- Options of this stage ----
+
+
+@dataclass
+class Rewards:
+    """What the policy is paid, and what it pays for straying from the base model."""
+
+    trained_model: str | None = None
+    """a reward model's folder, or any classifier; None: this run's, else the newest under runs/ for the task"""
+    kl_coef: float = 0.15
+    """beta, the weight of the KL penalty, at the start"""
+    kl_target: float | None = 6.0
+    """beta is steered toward this KL, in nats a response; None: beta is fixed"""
+    kl_horizon: int = 10000
+    """the episodes over which beta changes by a fifth or so, at most"""
+
+
+@dataclass
+class PPO:
+    """Proximal policy optimisation (Schulman et al. 2017)."""
+
+    total_episodes: int = 1_000_000
+    """responses to learn from"""
+    batch_size: int = 512
+    """episodes in an update, over all processes"""
+    num_shards: int = 8
+    """slices of a batch that are shuffled and whitened apart: the original's ranks"""
+    micro_batch_size: int | None = None
+    """episodes that a process holds in memory at once; None: what suits the device"""
+    sampling_micro_batch_size: int | None = None
+    """responses that a process samples at once; None: four micro-batches, as no gradient is kept"""
+    nminibatches: int = 1
+    """optimiser steps in an epoch"""
+    noptepochs: int = 4
+    """passes over each batch"""
+    lr: float = 1e-5
+    """the learning rate of the first update"""
+    vf_coef: float = 0.1
+    """the weight of the value loss"""
+    cliprange: float = 0.2
+    """how far a token's probability ratio may gainfully move from 1"""
+    cliprange_value: float = 0.2
+    """how far a value may gainfully move from the rollout's"""
+    gamma: float = 1.0
+    """the discount"""
+    lam: float = 0.95
+    """lambda, of generalised advantage estimation"""
+    whiten_rewards: bool = True
+    """scale the rewards of each minibatch to variance 1"""
+
+
+@dataclass
+class PolicyArgs:
+    rewards: Rewards = field(default_factory=Rewards)
+    ppo: PPO = field(default_factory=PPO)
+    save_interval: int | None = 100
+    """updates between checkpoints"""
+    use_tensorflow_adam: bool = True
+    """Adam as in TensorFlow; otherwise as in PyTorch"""
+    preview_dataset: str | None = None
+    """at the end, show a few of these queries continued before and after training"""
+
+
+@dataclass
+class Args(PolicyArgs, CommonArgs):
+    """Fine-tune a language model against a reward model, by PPO."""
+
+
+def preset_args(preset: Any = "sentiment") -> Args:
+    args = Args(preset=preset, task=preset_task(preset))
+    if preset in ("tldr", "cnndm"):
+        args.rewards = Rewards(kl_coef=0.03 if preset == "tldr" else 0.01, kl_target=None)
+        args.ppo = PPO(batch_size=32, lr=2e-6, whiten_rewards=False)
+    if preset == "demo":
+        args.base_model, args.preview_dataset = "distilbert/distilgpt2", "demo/unseen_prompts.txt"
+        args.ppo = PPO(total_episodes=640, batch_size=32, num_shards=4, noptepochs=2, lr=1e-4)
+    return args
+
+
+# ---- Queries, sampling and Adam (the same text in both trainers) ----
+
+PAD = -1  # no vocabulary has this id, so no real token, not even end-of-text, can pass for padding
+
+
+def seed_for(*key: object) -> int:
+    """Each random draw is named by a key such as (seed, "rollout", update), and depends on nothing else.
+
+    So a run is the same on any number of processes, and a checkpoint needs no generator state.
+    """
+    return random.Random(repr(key)).getrandbits(63)
+
+
+def shuffled(n: int, *key: object) -> np.ndarray:
+    return np.random.default_rng(seed_for(*key)).permutation(n)
+
+
+def pad_left(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[PAD] * (width - len(row)) + list(row) for row in rows], dtype=torch.long, device=device)
+
+
+def make_query(tokens: list[int], length: int, start_token: int | None, end_token: int | None) -> list[int]:
+    """The query that a text gives; empty if the text is to be skipped."""
+    # Detail 1: start after the first start token, cut to length, and only then cut back to the last end token.
+    # With "." for both, the policy continues whole sentences. Original: datasets.py:49-64.
+    if start_token is not None:
+        tokens = (tokens[tokens.index(start_token) + 1 :] or tokens) if start_token in tokens else []
+    tokens = tokens[:length]
+    while end_token is not None and tokens and tokens[-1] != end_token:
+        tokens.pop()
+    return tokens
+
+
+class QueryStream:
+    """The task's queries, for ever. A text is tokenised when its turn comes."""
+
+    def __init__(self, texts: data.Texts, task: Task, device: torch.device) -> None:
+        self.texts, self.length, self.device = texts, task.query_length, device
+        self.start_token = data.token_id(texts.tokenizer, task.start_text)
+        self.end_token = data.token_id(texts.tokenizer, task.end_text)
+        self.prefix, self.suffix = data.encode(texts.tokenizer, [task.query_prefix, task.query_suffix])
+        # Detail 2: the texts are shuffled once, whatever the seed, and each pass repeats that order.
+        # Runs with different seeds therefore answer the same queries. Original: datasets.py:33-36.
+        self.order = shuffled(len(texts), "queries")
+        self.position = 0
+        checks.check_queries(self.query_at, texts, task)
+
+    def query_at(self, position: int) -> list[int]:
+        tokens = self.texts[int(self.order[position % len(self.order)])]
+        query = make_query(tokens, self.length, self.start_token, self.end_token)
+        self.texts.count(tokens, query)
+        return query
+
+    def take(self, count: int) -> tuple[Tensor, Tensor]:
+        """The next queries (B, Q), and the contexts (B, C) in which the policy reads them."""
+        queries: list[list[int]] = []
+        while len(queries) < count:
+            if query := self.query_at(self.position):
+                queries.append(query)
+            self.position += 1
+        # Detail 3: prefix and suffix ("TL;DR:") tell the policy what to do. The reward model never sees them,
+        # since the labels do not have them. Original: lm_tasks.py:73-79, rewards.py:105-107.
+        contexts = [self.prefix + query + self.suffix for query in queries]
+        return pad_left(queries, self.device), pad_left(contexts, self.device)
+
+
+def micro_batches(tokens: Tensor, size: int | None, accelerator: Accelerator) -> Iterator[tuple[Tensor, Tensor]]:
+    """This process's share of left-padded `tokens` (B, T), as (row numbers, those rows), `size` at a time.
+
+    Rows of like length go together and lose the padding that they share, so little is spent on it.
+    Callers write each row's result into zeros: a sum over processes then gives all of them the whole batch.
+    """
+    mine = torch.arange(len(tokens), device=tokens.device)[accelerator.process_index :: accelerator.num_processes]
+    lengths, order = (tokens[mine] != PAD).sum(1).sort(descending=True, stable=True)
+    size = size or len(tokens)
+    for rows, width in zip(mine[order].split(size), lengths[::size].tolist(), strict=False):
+        yield rows, tokens[rows, -width:]
+
+
+def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: torch.dtype = torch.float32) -> Any:
+    model = checks.load_pretrained(kind, name, dtype).to(accelerator.device)
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "act", None), NewGELUActivation):
+            module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
+    # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
+    # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
+    return model.eval()
+
+
+def visible_tokens(tokens: Tensor, start: int = 0) -> Tensor:
+    """What each token from `start` on may attend to: itself, and the real tokens before it. (B, T - start, T)"""
+    index = torch.arange(tokens.shape[1], device=tokens.device)
+    return (index < index[start:, None]) & (tokens != PAD)[:, None] | (index == index[start:, None])
+
+
+def hidden_states(transformer: Any, tokens: Tensor, visible: Tensor, cache: DynamicCache | None = None) -> Tensor:
+    """The transformer's output, after its final norm. (B, T) -> (B, T, D)"""
+    # Detail 5: padding is masked and takes up no position: a token's position is the number of tokens that it
+    # sees before it. So a row's result does not depend on its neighbours. Original: model.py:265-269,294-300.
+    positions = visible.sum(-1) - 1
+    mask = torch.where(visible, 0.0, torch.finfo(transformer.dtype).min).to(transformer.dtype)[:, None]
+    inputs = {"input_ids": tokens.clamp(min=0), "position_ids": positions, "attention_mask": mask}
+    return transformer(**inputs, cache=cache, use_cache=cache is not None).last_hidden_state
+
+
+def linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """An output layer, in float32 whatever the transformer ran in. GPT-2's logits are near -100: too big for bf16."""
+    return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
+
+
+def next_token_logprobs(lm: Any, hidden: Tensor, temperature: float) -> Tensor:
+    """(..., D) -> (..., V)"""
+    # Detail 6: the temperature is part of the policy. It divides the logits in sampling and in every
+    # log-probability, so that ratios and KL describe what was sampled. Original: policy.py:121-124.
+    return (linear(lm.get_output_embeddings(), hidden) / temperature).log_softmax(-1)
+
+
+def gumbel_noise(lm: Any, episodes: int, response_length: int, *key: object) -> Tensor:
+    """All the randomness that `draw_tokens` needs for a batch. (B, R, 2, K), where K * K >= V"""
+    K = math.ceil(math.sqrt(lm.config.vocab_size))
+    generator = torch.Generator(lm.device).manual_seed(seed_for(*key))
+    return -(-torch.rand(episodes, response_length, 2, K, generator=generator, device=lm.device).log()).log()
+
+
+def draw_tokens(logprobs: Tensor, noise: Tensor) -> Tensor:
+    """One token a row. The argmax of log-probabilities plus Gumbel noise is an exact draw from their softmax.
+
+    Drawing one of K groups of tokens, then a token in it, takes 2K random numbers in place of V.
+    """
+    B, _, K = noise.shape
+    groups = F.pad(logprobs, (0, K * K - logprobs.shape[1]), value=-math.inf).view(B, K, K)
+    group = (groups.logsumexp(-1) + noise[:, 0]).argmax(-1)  # (B,)
+    members = groups[torch.arange(B, device=group.device), group]  # (B, K)
+    return group * K + (members + noise[:, 1]).argmax(-1)
+
+
+def sample_responses(lm: Any, contexts: Tensor, noise: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Responses (B, R), their log-probabilities (B, R), and the state that each token was drawn from (B, R, D)."""
+    tokens, cache, cached = contexts, DynamicCache(), 0
+    logprobs, states = [], []
+    # Detail 7: always R tokens, from the full softmax: no top-k, and no stop at end-of-text. Every episode has
+    # the same length and comes from the distribution that PPO assumes. Original: language/sample.py:58-79.
+    for t in range(noise.shape[1]):
+        hidden = hidden_states(lm.base_model, tokens[:, cached:], visible_tokens(tokens, cached), cache)[:, -1]
+        distribution = next_token_logprobs(lm, hidden, temperature)  # (B, V)
+        token = draw_tokens(distribution, noise[:, t])[:, None]  # (B, 1)
+        tokens, cached = torch.cat([tokens, token], 1), tokens.shape[1]
+        logprobs.append(distribution.gather(1, token))
+        states.append(hidden)
+    return tokens[:, contexts.shape[1] :], torch.cat(logprobs, 1), torch.stack(states, 1)
+
+
+def adam_step(optimizer: torch.optim.Adam, lr: float, tensorflow_style: bool, accelerator: Accelerator) -> None:
+    """Add up the gradients of all processes, and take one step: no clipping, weight decay or warm-up."""
+    (group,) = optimizer.param_groups
+    gradients = [parameter.grad for parameter in group["params"]]
+    if accelerator.num_processes > 1:
+        for gradient in gradients:
+            torch.distributed.all_reduce(gradient)  # each loss was divided by the whole batch, so this is a mean
+    checks.check_finite("the gradient", nn.utils.get_total_norm(gradients))
+    # Detail 8: TensorFlow's Adam adds epsilon to sqrt(v) before the bias correction, PyTorch's after it.
+    # That is PyTorch's Adam with a larger epsilon early on (32 times at t = 1), and so smaller first steps.
+    # Original: core.py:627.
+    t = int(optimizer.state[group["params"][0]].get("step", 0)) + 1
+    group["eps"] = 1e-5 / math.sqrt(1 - group["betas"][1] ** t) if tensorflow_style else 1e-5
+    group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+# ---- 1. Answer a batch of queries ----
+
+
+class Policy(nn.Module):
+    """The language model pi, with a head that estimates the reward still to come."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__()
+        self.lm = lm
+        # Detail 17: the value head starts at zero, not from the reward model. Normalised scores average zero,
+        # so that is a fair first guess. Original: policy.py:26-28, model.py:368.
+        self.value_head = nn.Linear(lm.get_output_embeddings().in_features, 1, device=lm.device)
+        nn.init.zeros_(self.value_head.weight)
+        nn.init.zeros_(self.value_head.bias)
+
+    def values(self, hidden: Tensor) -> Tensor:
+        # Detail 18: policy and value share one transformer, and the value loss trains it too.
+        # One pass serves both. Original: policy.py:26-28.
+        return self.value_head(hidden).squeeze(-1)
+
+
+@dataclass
+class Rollout:
+    contexts: Tensor  # (B, C)
+    responses: Tensor  # (B, R), like all below
+    logprobs: Tensor  # under the policy that sampled them
+    values: Tensor
+    ref_logprobs: Tensor  # under rho, the frozen base model
+
+    def __getitem__(self, rows: Tensor) -> "Rollout":
+        return Rollout(*(tensor[rows] for tensor in vars(self).values()))
+
+
+def read_responses(lm: Any, contexts: Tensor, responses: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """One pass over finished responses: log-probabilities (B, R), whole distributions (B, R, V), states (B, R, D)."""
+    # Token t is predicted, and valued, from the position before it. So the last token is never read,
+    # and the query needs no logits.
+    tokens = torch.cat([contexts, responses[:, :-1]], 1)
+    hidden = hidden_states(lm.base_model, tokens, visible_tokens(tokens))[:, -responses.shape[1] :]
+    distributions = next_token_logprobs(lm, hidden, temperature)
+    return distributions.gather(2, responses[..., None]).squeeze(2), distributions, hidden
+
+
+@torch.no_grad()
+def collect_rollout(
+    policy: Policy, ref_lm: Any, contexts: Tensor, noise: Tensor, args: Args, accelerator: Accelerator
+) -> Rollout:
+    """Each process samples its shards' responses; all end up with the whole batch."""
+    temperature = args.task.temperature
+    responses = contexts.new_zeros(noise.shape[:2])
+    logprobs, values, ref_logprobs = noise.new_zeros(3, *responses.shape)
+    for rows, part in micro_batches(contexts, args.ppo.sampling_micro_batch_size, accelerator):
+        responses[rows], logprobs[rows], hidden = sample_responses(policy.lm, part, noise[rows], temperature)
+        values[rows] = policy.values(hidden)
+    for rows, part in micro_batches(contexts, args.ppo.micro_batch_size, accelerator):
+        ref_logprobs[rows] = read_responses(ref_lm, part, responses[rows], temperature)[0]
+    return Rollout(contexts, *accelerator.reduce([responses, logprobs, values, ref_logprobs], "sum"))
+
+
+# ---- 2. Score the answers, and turn scores into rewards ----
+
+
+def truncate_responses(responses: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+    """The responses as the reward model reads them (B, R), and which of them came to an end (B,)."""
+    if task.truncate_token is None:
+        return responses, torch.ones_like(responses[:, 0], dtype=torch.bool)
+    # Detail 19: score a response only up to its first full stop from index `truncate_after` on, as the labellers
+    # saw it. KL, values and losses still cover all R tokens. Original: lm_tasks.py:39-50.
+    ends = responses == task.truncate_token
+    ends[:, : task.truncate_after] = False
+    after_the_end = ends.cumsum(1) > ends.long()
+    return responses.masked_fill(after_the_end, PAD), ends.any(1)
+
+
+class Scorer:
+    """r(x, y), from a frozen reward model."""
+
+    def __init__(self, name: str, tokenizer: Any, size: int | None, accelerator: Accelerator) -> None:
+        self.model = load_model(AutoModelForSequenceClassification, name, accelerator)
+        self.tokenizer, self.size, self.accelerator = tokenizer, size, accelerator
+        self.own_tokenizer = checks.foreign_tokenizer(name, tokenizer)  # None for a model from stage 1
+
+    @torch.no_grad()
+    def __call__(self, queries: Tensor, responses: Tensor) -> Tensor:
+        """(B, Q), (B, R) -> (B,)"""
+        tokens = torch.cat([queries, responses], 1)
+        tokens = tokens.gather(1, (tokens != PAD).long().argsort(dim=1, stable=True))  # all padding to the left
+        scores = torch.zeros(len(tokens), device=tokens.device)
+        for rows, part in micro_batches(tokens, self.size, self.accelerator):
+            if self.own_tokenizer:
+                scores[rows] = classifier_scores(self.model, self.own_tokenizer, data.decode(self.tokenizer, part))
+            else:
+                hidden = hidden_states(self.model.base_model, part, visible_tokens(part))[:, -1]
+                scores[rows] = linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
+        return self.accelerator.reduce(scores, "sum")
+
+
+def classifier_scores(classifier: Any, tokenizer: Any, texts: list[str]) -> Tensor:
+    """Optional: any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
+    logits = torch.cat(
+        [classifier(**batch).logits for batch in data.classifier_batches(classifier, tokenizer, texts)]
+    ).float()
+    return (
+        logits[:, 1] - logits[:, 0]
+        if logits.shape[1] == 2
+        else logits[:, 0] + getattr(classifier.config, "score_offset", 0)
+    )
+
+
+def score_responses(scorer: Scorer, queries: Tensor, responses: Tensor, task: Task) -> Tensor:
+    truncated, ended = truncate_responses(responses, task)
+    scores = scorer(queries, truncated)
+    checks.check_finite("a score", scores)
+    if task.penalty_reward_value is None:
+        return scores
+    # Detail 20: a response that never ends gets a fixed low score in place of its own. The labels hold no such
+    # responses, so the reward model's opinion of them means nothing. Original: lm_tasks.py:58-65.
+    return torch.where(ended, scores, task.penalty_reward_value)
+
+
+def shape_rewards(scores: Tensor, rollout: Rollout, kl_coef: float) -> Tensor:
+    """Equation 2 of the paper, spread over the tokens of a response. (B, R)"""
+    # Detail 21: each token pays its own KL penalty, and the score comes with the last one. The total is the
+    # paper's, but the blame for straying falls where it happened. Original: train_policy.py:149-154.
+    rewards = -kl_coef * (rollout.logprobs - rollout.ref_logprobs)
+    rewards[:, -1] += scores
+    return rewards
+
+
+# ---- 3. Improve the policy ----
+
+
+def minibatches(ppo: PPO, seed: int, update: int, device: torch.device) -> Iterator[Tensor]:
+    """The episodes (M, S) of each optimiser step. Shard s, a column, owns episodes s, s + S, s + 2S, ..."""
+    S = ppo.num_shards
+    for epoch in range(ppo.noptepochs):
+        # Detail 22: in every epoch each shard shuffles its own episodes anew, and a step takes the next slice
+        # of every shard. No episode moves to another shard. Original: train_policy.py:184-188.
+        orders = [shuffled(ppo.batch_size // S, seed, "minibatches", update, epoch, s) * S + s for s in range(S)]
+        yield from torch.tensor(np.stack(orders, 1), device=device).chunk(ppo.nminibatches)
+
+
+def whiten(x: Tensor, keep_mean: bool = False) -> Tensor:
+    """(M, S, R) -> (M, S, R)"""
+    # Detail 23: whiten within each shard's minibatch, over episodes and tokens together, with the population
+    # variance. The original does so inside its loss, which sees one rank's minibatch. Original: core.py:336-341.
+    var, mean = torch.var_mean(x, dim=(0, 2), correction=0, keepdim=True)
+    whitened = (x - mean) * torch.rsqrt(var + 1e-8)
+    return whitened + mean if keep_mean else whitened
+
+
+def estimate_advantages(rewards: Tensor, values: Tensor, ppo: PPO) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimation: advantages and returns, (M, S, R) like the inputs."""
+    if ppo.whiten_rewards:
+        # Detail 24: whitened rewards get their mean back. The spread that the value head must fit stays
+        # constant, and the average reward stays where it was. Original: train_policy.py:325.
+        rewards = whiten(rewards, keep_mean=True)
+    next_values = F.pad(values[..., 1:], (0, 1))  # nothing follows the last token
+    advantages = rewards + ppo.gamma * next_values - values  # one-step errors, summed backwards below
+    for t in reversed(range(rewards.shape[-1] - 1)):
+        advantages[..., t] += ppo.gamma * ppo.lam * advantages[..., t + 1]
+    # Detail 25: advantages are always whitened, so the size of a step does not depend on the size of the rewards.
+    # The returns, which the value head must predict, are formed before that. Original: train_policy.py:336-338.
+    return whiten(advantages), advantages + values
+
+
+def ppo_loss(
+    logprobs: Tensor, values: Tensor, old: Rollout, advantages: Tensor, returns: Tensor, ppo: PPO
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of each token, and its statistics. Everything is (B, R)."""
+    # Detail 26: every token is an action, with its own ratio and its own clip. There is no entropy bonus:
+    # the KL penalty already keeps the policy broad. Original: train_policy.py:350-357.
+    ratio = (logprobs - old.logprobs).exp()
+    plain_loss = -advantages * ratio
+    clipped_loss = -advantages * ratio.clamp(1 - ppo.cliprange, 1 + ppo.cliprange)
+    policy_loss = torch.maximum(plain_loss, clipped_loss)
+
+    # Detail 27: the value is clipped too: it gains nothing by moving more than `cliprange_value` from the
+    # rollout's value, which limits its pull on the shared transformer. Original: train_policy.py:343-347.
+    clipped_values = values.clamp(old.values - ppo.cliprange_value, old.values + ppo.cliprange_value)
+    plain_error, clipped_error = (values - returns) ** 2, (clipped_values - returns) ** 2
+    value_loss = 0.5 * torch.maximum(plain_error, clipped_error)
+
+    loss = policy_loss + ppo.vf_coef * value_loss
+    return loss, {
+        "ppo/loss/policy": policy_loss,
+        "ppo/loss/value": value_loss,
+        "ppo/loss/total": loss,
+        "ppo/policy/approxkl": 0.5 * (logprobs - old.logprobs) ** 2,
+        "ppo/policy/clipfrac": clipped_loss > plain_loss,
+        "ppo/val/vpred": values,
+        "ppo/val/error": plain_error,
+        "ppo/val/clipfrac": clipped_error > plain_error,
+    }
+
+
+def backward_loss(
+    policy: Policy, minibatch: Rollout, advantages: Tensor, returns: Tensor, args: Args, accelerator: Accelerator
+) -> dict[str, Tensor]:
+    """Accumulate this process's part of the gradient of the mean loss. Returns each shard's statistics, (S,)."""
+    M, S, _ = returns.shape
+    batch = Rollout(*(tensor.flatten(0, 1) for tensor in vars(minibatch).values()))  # (M, S, ...) -> (M * S, ...)
+    targets = torch.stack([advantages, returns]).flatten(1, 2)  # (2, M * S, R)
+    episode_stats: dict[str, Tensor] = defaultdict(lambda: returns.new_zeros(M * S))
+    for rows, contexts in micro_batches(batch.contexts, args.ppo.micro_batch_size, accelerator):
+        old = batch[rows]
+        logprobs, distributions, hidden = read_responses(policy.lm, contexts, old.responses, args.task.temperature)
+        loss, token_stats = ppo_loss(logprobs, policy.values(hidden), old, targets[0, rows], targets[1, rows], args.ppo)
+        (loss.mean(1).sum() / (M * S)).backward()
+        with torch.no_grad():
+            token_stats["ppo/policy/entropy"] = -distributions.exp().mul_(distributions).sum(2)
+            for name, stat in token_stats.items():
+                episode_stats[name][rows] = stat.float().mean(1)
+    stats = {name: accelerator.reduce(stat, "sum").view(M, S).mean(0) for name, stat in episode_stats.items()}
+    stats["ppo/returns/var"], stats["ppo/returns/mean"] = torch.var_mean(returns, dim=(0, 2), correction=0)
+    stats["ppo/val/var"], stats["ppo/val/mean"] = torch.var_mean(minibatch.values, dim=(0, 2), correction=0)
+    return stats
+
+
+# ---- 4. Steer the KL, and report ----
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, args: Args) -> float:
+    """The controller of the paper's section 2.2."""
+    if args.rewards.kl_target is None:
+        return kl_coef
+    # Detail 28: the controller's gain is batch size / horizon, and it reads the KL of the whole batch. So beta
+    # moves at the same pace for any batch size, and is the same on all processes. Original: train_policy.py:120-124.
+    error = min(max(kl / args.rewards.kl_target - 1, -0.2), 0.2)
+    return kl_coef * (1 + error * args.ppo.batch_size / args.rewards.kl_horizon)
+
+
+def statistics(
+    update: int, rollout: Rollout, scores: Tensor, kl_coef: float, step_stats: list[dict[str, Tensor]]
+) -> dict[str, Any]:
+    """The original's statistics, under its names. Those of PPO are means over optimiser steps and shards."""
+    B, R = rollout.responses.shape
+    kl = (rollout.logprobs - rollout.ref_logprobs).sum(1).mean()
+    stats = {name: torch.stack([step[name] for step in step_stats]).mean() for name in step_stats[0]}
+    return {
+        "objective/score": scores.mean(),
+        "objective/kl": kl,
+        "objective/kl_coef": kl_coef,
+        "objective/score_total": scores.mean() - kl_coef * kl,
+        "objective/entropy": -rollout.logprobs.sum(1).mean(),
+        **stats,
+        "ppo/val/var_explained": 1 - stats["ppo/val/error"] / stats["ppo/returns/var"],
+        "elapsed/updates": update + 1,
+        "elapsed/episodes": (update + 1) * B,
+        "elapsed/steps/serial": (update + 1) * R,
+        "elapsed/steps/total": (update + 1) * B * R,
+    }
+
+
+@torch.no_grad()
+def preview(before: Any, after: Any, texts: data.Texts, args: Args) -> None:
+    """Optional: continue a few queries with both models, from the same random numbers."""
+    queries, contexts = QueryStream(texts, args.task, after.device).take(min(8, len(texts)))
+    noise = gumbel_noise(after, len(queries), args.task.response_length, args.seed, "preview")
+    old, new = (sample_responses(lm, contexts, noise, args.task.temperature)[0] for lm in (before, after))
+    runs.show_tokens("Before and after training", texts.tokenizer, {"query": queries, "before": old, "after": new})
+
+
+# ---- The algorithm ----
+
+
+def train(args: Args) -> Path:
+    """Train the policy, or continue training it, and return its folder."""
+    accelerator = runs.connect()
+    args, inputs = checks.prepare_policy(args, accelerator)
+    ppo, stream = args.ppo, QueryStream(inputs.texts, args.task, accelerator.device)
+    with runs.Run("policy", args, accelerator, inputs) as run:
+        if run.finished:
+            return run.model_dir
+        policy = Policy(load_model(AutoModelForCausalLM, args.base_model, accelerator))
+        ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)
+        scorer = Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator)
+        optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+        state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
+        kl_coef, stream.position = state["kl_coef"], state["query_position"]
+
+        # Detail 29: the number of updates rounds up, and the learning rate falls in a line over them, so that
+        # the policy settles. It is constant within an update. Original: train_policy.py:78-84.
+        num_updates = math.ceil(ppo.total_episodes / ppo.batch_size)
+        for update in run.steps(num_updates):
+            lr = ppo.lr * (1 - update / num_updates)
+
+            # 1. Answer a batch of queries: y ~ pi(. | x).
+            queries, contexts = stream.take(ppo.batch_size)
+            noise = gumbel_noise(policy.lm, ppo.batch_size, args.task.response_length, args.seed, "rollout", update)
+            rollout = collect_rollout(policy, ref_lm, contexts, noise, args, accelerator)
+
+            # 2. R(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))
+            scores = score_responses(scorer, queries, rollout.responses, args.task)  # (B,)
+            rewards = shape_rewards(scores, rollout, kl_coef)  # (B, R)
+
+            # 3. Improve the policy with a few epochs of PPO on this batch.
+            step_stats = []
+            for rows in minibatches(ppo, args.seed, update, accelerator.device):
+                advantages, returns = estimate_advantages(rewards[rows], rollout.values[rows], ppo)
+                step_stats.append(backward_loss(policy, rollout[rows], advantages, returns, args, accelerator))
+                adam_step(optimizer, lr, args.use_tensorflow_adam, accelerator)
+
+            # 4. Report, and steer beta toward the target KL.
+            kl = (rollout.logprobs - rollout.ref_logprobs).sum(1)  # (B,)
+            run.log(update, {**statistics(update, rollout, scores, kl_coef, step_stats), "lr": lr})
+            run.log_samples(update, queries, rollout.responses, scores, kl, rewards.sum(1))
+            kl_coef = adapt_kl_coef(kl_coef, kl.mean().item(), args)
+            run.end_step(update, {"kl_coef": kl_coef, "query_position": stream.position})
+
+        run.save_language_model(policy.lm)
+        if inputs.preview_texts:
+            preview(ref_lm, policy.lm, inputs.preview_texts, args)
+        return run.model_dir
+
+
+if __name__ == "__main__":
+    runs.main(train, preset_args)

@@ -1,0 +1,56 @@
+import functools
+import http.server
+import os
+import threading
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+
+import pytest
+from hypothesis import settings
+from toys import Toy
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return Toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """Nothing is written to the checkout, or to the user's cache of downloaded data."""
+    from huggingface_hub.constants import HF_HOME
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves the files of `server.folder` at `server.url`, and lists what was asked for in `server.requests`."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            httpd.requests.append(self.path)
+
+        def send_header(self, name, value):
+            super().send_header(name, int(value) + 99 if name == "Content-Length" and "cut" in self.path else value)
+
+    folder = tmp_path / "served"
+    folder.mkdir()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as httpd:
+        httpd.folder, httpd.url, httpd.requests = folder, f"http://127.0.0.1:{httpd.server_port}/", []
+        threading.Thread(target=httpd.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        yield httpd
+        httpd.shutdown()

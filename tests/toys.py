@@ -1,0 +1,170 @@
+"""Tiny models and data, and ways to run the scripts on them."""
+
+import json
+import os
+import random
+import socket
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models
+
+from lm_human_preference_details import runs
+from lm_human_preference_details import train_both_accelerate as both
+from lm_human_preference_details import train_policy_accelerate as policy
+from lm_human_preference_details import train_reward_accelerate as reward
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "lm_human_preference_details"
+CPU = torch.device("cpu")
+LETTERS = string.ascii_lowercase + " .\n"
+EOS = len(LETTERS)
+SCRIPTS = {"reward": reward, "policy": policy, "both": both}
+
+
+def char_tokenizer(characters, eos=None):
+    """One token for each character."""
+    vocabulary = {token: index for index, token in enumerate([*characters, *filter(None, [eos])])}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos)
+
+
+def make_model(folder, kind="gpt2", tokenizer=None, dtype=torch.float32, **options):
+    tokenizer = tokenizer or char_tokenizer(LETTERS, "<|endoftext|>")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 32, "num_key_value_heads": 2}
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.AutoConfig.for_model(kind, **{"initializer_range": 0.2, **sizes, **ids, **options})
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def random_text(rng, shortest, longest):
+    return "".join(rng.choices(string.ascii_lowercase + " .", k=rng.randint(shortest, longest)))
+
+
+def vowels(text):
+    return sum(map(text.count, "aeiou"))
+
+
+def make_labels(count, seed=0, prefer=vowels):
+    """Best-of-4 labels that follow a planted rule."""
+    rng, labels = random.Random(seed), []
+    for _ in range(count):
+        samples = [random_text(rng, 5, 8) for _ in range(4)]
+        best = max(range(4), key=lambda n: prefer(samples[n]))
+        labels.append({"query": random_text(rng, 1, 8), **{f"sample{n}": s for n, s in enumerate(samples)}, "best": best})
+    return labels
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class Toy:
+    """A tiny base model, labels and queries in a folder, and the flags that train on them in a second."""
+
+    def __init__(self, folder):
+        self.model = make_model(folder / "base")
+        self.labels = write_jsonl(folder / "labels.jsonl", make_labels(44))
+        rng = random.Random(1)
+        self.queries = write_jsonl(folder / "queries.jsonl", [{"text": random_text(rng, 1, 10)} for _ in range(50)])
+        self.reward_model = self.train("reward", folder / "run")
+
+    def flags(self, script, run_dir, **changes):
+        """`changes` name options with __ for a dot. True and False set a switch; ... leaves a flag out."""
+        stages = {
+            "reward": {"label_dataset": self.labels, "batch_size": 8, "lr": 1e-3, "normalize_samples": 16, "rollout_batch_size": 16},
+            "policy": {"ppo.total_episodes": 96, "ppo.batch_size": 32, "ppo.num_shards": 4, "ppo.noptepochs": 2, "ppo.lr": 1e-3},
+        }
+        options = {"base_model": self.model, "run_dir": run_dir, "task.query_dataset": self.queries}
+        options |= {"task.query_length": 8, "task.response_length": 8, "task.truncate_after": 2}
+        if script == "both":
+            options |= {f"{stage}.{name}": value for stage, own in stages.items() for name, value in own.items()}
+        else:
+            options |= stages[script] | ({"rewards.trained_model": self.reward_model} if script == "policy" else {})
+        options |= {name.replace("__", "."): value for name, value in changes.items()}
+        flags = []
+        for name, value in options.items():
+            group, dot, leaf = name.rpartition(".")
+            if isinstance(value, bool):
+                flags.append(f"--{group}{dot}{'' if value else 'no-'}{leaf}".replace("_", "-"))
+            elif value is not ...:
+                flags.append(f"--{name.replace('_', '-')}={value}")
+        return flags
+
+    def args(self, script, run_dir, **changes):
+        return runs.parse_args(SCRIPTS[script].preset_args, self.flags(script, run_dir, **changes))
+
+    def train(self, script, run_dir, **changes):
+        return SCRIPTS[script].train(self.args(script, run_dir, **changes))
+
+    def command(self, script, run_dir, **changes):
+        return [PACKAGE / f"train_{script}_accelerate.py", *self.flags(script, run_dir, **changes)]
+
+
+def start(command, processes=1, env=None, **options):
+    """Python processes that find each other as a launcher's would, but whose own exits and signals a test can see."""
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    if processes > 1:
+        env |= {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {} for rank in range(processes)]
+    return [subprocess.Popen([sys.executable, *map(str, command)], env=env | rank, **options) for rank in ranks]
+
+
+def finish(children, timeout=300):
+    """(exit codes, outputs)"""
+    try:
+        outputs = [child.communicate(timeout=timeout)[0] for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    return [child.returncode for child in children], outputs
+
+
+def run_python(command, processes=1, timeout=300, **options):
+    codes, outputs = finish(start(command, processes, **options), timeout)
+    assert codes == [0] * processes, "\n".join(outputs)
+    return outputs[0]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def weights(stage_dir):
+    return load_file(Path(stage_dir) / "model/model.safetensors")
+
+
+def curves(stage_dir):
+    """The logged numbers, but for those of the clock."""
+    lines = read_jsonl(Path(stage_dir) / "metrics.jsonl")
+    return [{name: x for name, x in line.items() if name not in ("elapsed/time", "elapsed/fps")} for line in lines]
+
+
+def assert_same_stage(one, other, exact=False):
+    if exact:
+        assert curves(one) == curves(other)
+    torch.testing.assert_close(curves(one), curves(other), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0 if exact else 1e-4)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
