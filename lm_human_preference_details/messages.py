@@ -48,7 +48,7 @@ def plain_errors() -> Iterator[None]:
         if not is_main_process():
             # Most errors strike every process. The launcher ends the others once the first has spoken,
             # so one that is still here after the wait has something of its own to say.
-            time.sleep(10)
+            time.sleep(5)
         raise SystemExit(f"Error: {error}") from None
     except KeyboardInterrupt:
         say("Interrupted.")

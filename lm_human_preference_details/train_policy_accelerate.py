@@ -87,6 +87,10 @@ class CommonArgs:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    tf32: bool = False
+    """let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas"""
+    compile: bool = False
+    """run the model that is trained through torch.compile"""
     task: Task = field(default_factory=Task)
 
 
@@ -164,6 +168,10 @@ class PolicyArgs:
     """updates between checkpoints"""
     use_tensorflow_adam: bool = True
     """Adam as in TensorFlow; otherwise as in PyTorch"""
+    frozen_dtype: Literal["float32", "bfloat16"] = "float32"
+    """how the reference and reward models are held; bfloat16 halves their memory and adds noise to the KL"""
+    save_rollouts: bool = False
+    """write every episode to rollouts.jsonl"""
     preview_dataset: str | None = None
     """at the end, show a few of these queries continued before and after training"""
 
@@ -264,11 +272,12 @@ def micro_batches(tokens: Tensor, size: int | None, accelerator: Accelerator) ->
         yield rows, tokens[rows, -width:]
 
 
-def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: torch.dtype = torch.float32) -> Any:
+def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "float32") -> Any:
     model = checks.load_pretrained(kind, name, dtype).to(accelerator.device)
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
+    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # adds --mixed_precision, and nothing else
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -384,6 +393,11 @@ class Rollout:
     values: Tensor
     ref_logprobs: Tensor  # under rho, the frozen base model
 
+    @property
+    def kl(self) -> Tensor:
+        """log(pi(y | x) / rho(y | x)), whose mean over responses estimates KL(pi, rho). (B,)"""
+        return (self.logprobs - self.ref_logprobs).sum(1)
+
     def __getitem__(self, rows: Tensor) -> "Rollout":
         return Rollout(*(tensor[rows] for tensor in vars(self).values()))
 
@@ -411,6 +425,10 @@ def collect_rollout(
         values[rows] = policy.values(hidden)
     for rows, part in micro_batches(contexts, args.ppo.micro_batch_size, accelerator):
         ref_logprobs[rows] = read_responses(ref_lm, part, responses[rows], temperature)[0]
+        if args.tf32 or accelerator.mixed_precision != "no":
+            # In low precision the sampler rounds otherwise than a full pass, and PPO would take that for learning.
+            logprobs[rows], _, hidden = read_responses(policy.lm, part, responses[rows], temperature)
+            values[rows] = policy.values(hidden)
     return Rollout(contexts, *accelerator.reduce([responses, logprobs, values, ref_logprobs], "sum"))
 
 
@@ -432,8 +450,10 @@ def truncate_responses(responses: Tensor, task: Task) -> tuple[Tensor, Tensor]:
 class Scorer:
     """r(x, y), from a frozen reward model."""
 
-    def __init__(self, name: str, tokenizer: Any, size: int | None, accelerator: Accelerator) -> None:
-        self.model = load_model(AutoModelForSequenceClassification, name, accelerator)
+    def __init__(
+        self, name: str, tokenizer: Any, size: int | None, accelerator: Accelerator, dtype: str = "float32"
+    ) -> None:
+        self.model = load_model(AutoModelForSequenceClassification, name, accelerator, dtype)
         self.tokenizer, self.size, self.accelerator = tokenizer, size, accelerator
         self.own_tokenizer = checks.foreign_tokenizer(name, tokenizer)  # None for a model from stage 1
 
@@ -494,7 +514,8 @@ def minibatches(ppo: PPO, seed: int, update: int, device: torch.device) -> Itera
         # Detail 22: in every epoch each shard shuffles its own episodes anew, and a step takes the next slice
         # of every shard. No episode moves to another shard. Original: train_policy.py:184-188.
         orders = [shuffled(ppo.batch_size // S, seed, "minibatches", update, epoch, s) * S + s for s in range(S)]
-        yield from torch.tensor(np.stack(orders, 1), device=device).chunk(ppo.nminibatches)
+        for rows in np.split(np.stack(orders, 1), ppo.nminibatches):
+            yield torch.tensor(np.sort(rows, 0), device=device)  # in the rollout's order, so that it rounds alike
 
 
 def whiten(x: Tensor, keep_mean: bool = False) -> Tensor:
@@ -592,7 +613,7 @@ def statistics(
 ) -> dict[str, Any]:
     """The original's statistics, under its names. Those of PPO are means over optimiser steps and shards."""
     B, R = rollout.responses.shape
-    kl = (rollout.logprobs - rollout.ref_logprobs).sum(1).mean()
+    kl = rollout.kl.mean()
     stats = {name: torch.stack([step[name] for step in step_stats]).mean() for name in step_stats[0]}
     return {
         "objective/score": scores.mean(),
@@ -623,16 +644,18 @@ def preview(before: Any, after: Any, texts: data.Texts, args: Args) -> None:
 
 def train(args: Args) -> Path:
     """Train the policy, or continue training it, and return its folder."""
-    accelerator = runs.connect()
+    accelerator = runs.connect(tf32=args.tf32)
     args, inputs = checks.prepare_policy(args, accelerator)
     ppo, stream = args.ppo, QueryStream(inputs.texts, args.task, accelerator.device)
     with runs.Run("policy", args, accelerator, inputs) as run:
         if run.finished:
             return run.model_dir
         policy = Policy(load_model(AutoModelForCausalLM, args.base_model, accelerator))
-        ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)
-        scorer = Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator)
+        ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
+        scorer = Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator, args.frozen_dtype)
         optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+        if args.compile:
+            policy.lm.base_model.compile(dynamic=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
         kl_coef, stream.position = state["kl_coef"], state["query_position"]
 
@@ -659,10 +682,9 @@ def train(args: Args) -> Path:
                 adam_step(optimizer, lr, args.use_tensorflow_adam, accelerator)
 
             # 4. Report, and steer beta toward the target KL.
-            kl = (rollout.logprobs - rollout.ref_logprobs).sum(1)  # (B,)
             run.log(update, {**statistics(update, rollout, scores, kl_coef, step_stats), "lr": lr})
-            run.log_samples(update, queries, rollout.responses, scores, kl, rewards.sum(1))
-            kl_coef = adapt_kl_coef(kl_coef, kl.mean().item(), args)
+            run.log_episodes(update, queries, rollout, score=scores, kl=rollout.kl, total=rewards.sum(1))
+            kl_coef = adapt_kl_coef(kl_coef, rollout.kl.mean().item(), args)
             run.end_step(update, {"kl_coef": kl_coef, "query_position": stream.position})
 
         run.save_language_model(policy.lm)

@@ -84,6 +84,10 @@ class CommonArgs:
     """the W&B project"""
     wandb_entity: str | None = None
     """the W&B team or user"""
+    tf32: bool = False
+    """let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas"""
+    compile: bool = False
+    """run the model that is trained through torch.compile"""
     task: Task = field(default_factory=Task)
 
 
@@ -250,11 +254,12 @@ def micro_batches(tokens: Tensor, size: int | None, accelerator: Accelerator) ->
         yield rows, tokens[rows, -width:]
 
 
-def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: torch.dtype = torch.float32) -> Any:
+def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "float32") -> Any:
     model = checks.load_pretrained(kind, name, dtype).to(accelerator.device)
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
+    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # adds --mixed_precision, and nothing else
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -511,7 +516,7 @@ def evaluate(
 
 def train(args: Args) -> Path:
     """Train the reward model, or continue training it, and return its folder."""
-    accelerator = runs.connect()
+    accelerator = runs.connect(tf32=args.tf32)
     args, inputs = checks.prepare_reward(args, accelerator)
     stream = QueryStream(inputs.texts, args.task, accelerator.device) if inputs.texts else None
     with runs.Run("reward", args, accelerator, inputs) as run:
@@ -520,6 +525,8 @@ def train(args: Args) -> Path:
         lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)
         model = RewardModel(load_model(AutoModelForCausalLM, args.base_model, accelerator), seed_for(args.seed, "head"))
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        if args.compile:
+            model.transformer.compile(dynamic=True)
         labels, num_steps = inputs.train, len(inputs.train) // args.batch_size
         state = run.start(model, optimizer)
 

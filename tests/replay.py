@@ -33,11 +33,15 @@ class Case:
 
     def check(self, what, actual, expected, kind=None):
         """Within the case's tolerance of that kind; with no kind, exactly."""
-        actual, expected = (np.asarray(x.detach().cpu() if torch.is_tensor(x) else x, dtype=float) for x in (actual, expected))
+        actual, expected = (
+            np.asarray(x.detach().cpu() if torch.is_tensor(x) else x, dtype=float) for x in (actual, expected)
+        )
         assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
         scale = {"stats": np.maximum(1, abs(expected)), "schedule": abs(expected)}.get(kind, 1)
         within = abs(actual - expected) <= (self.json["tolerances"][kind] if kind else 0) * scale
-        assert (within | np.isnan(actual) & np.isnan(expected)).all(), f"{what}: off by {abs(actual - expected).max():.3g}"
+        assert (within | np.isnan(actual) & np.isnan(expected)).all(), (
+            f"{what}: off by {abs(actual - expected).max():.3g}"
+        )
 
     def check_stats(self, what, actual, expected):
         for name, value in expected.items():
@@ -99,7 +103,9 @@ def prepare(case, folder):
         save(classifier, frozen, "reward_model")
     else:
         rollouts = list(filter(None, (case.json["normalize_before"], case.json["normalize_after"])))
-        labels = [{k: case.text(v) if isinstance(v, list) else v for k, v in label.items()} for label in case.json["labels"]]
+        labels = [
+            {k: case.text(v) if isinstance(v, list) else v for k, v in label.items()} for label in case.json["labels"]
+        ]
         write_jsonl(folder / "labels.jsonl", labels)
     queries = [query for rollout in rollouts for query in whole_batch(rollout["ranks"], "queries")]
     write_jsonl(folder / "queries.jsonl", [{"text": case.text(query)} for query in queries])
@@ -129,15 +135,28 @@ def replay_ppo(case, folder, patch):
         return args[0]
 
     patch.setattr(policy, "shuffled", shuffled)
-    patch.setattr(policy, "gumbel_noise", lambda *a: noise_that_draws(whole_batch(updates[a[-1]]["ranks"], "responses"), noise(*a)))
+    patch.setattr(
+        policy,
+        "gumbel_noise",
+        lambda *a: noise_that_draws(whole_batch(updates[a[-1]]["ranks"], "responses"), noise(*a)),
+    )
     models = watch(patch, policy.Policy, "__init__", start_from_recorded_head)
-    names = ("collect_rollout", "truncate_responses", "score_responses", "shape_rewards", "backward_loss", "adapt_kl_coef")
+    names = (
+        "collect_rollout",
+        "truncate_responses",
+        "score_responses",
+        "shape_rewards",
+        "backward_loss",
+        "adapt_kl_coef",
+    )
     seen = {name: watch(patch, policy, name) for name in names}
     unpenalized = watch(patch, policy.Scorer, "__call__")
     rates = watch(patch, policy, "adam_step", lambda args, _: args[0].param_groups[0]["lr"])
 
     adaptive = hparams["rewards"]["adaptive_kl"] or {"target": None, "horizon": 1}
-    rewards = policy.Rewards(str(folder / "reward_model"), hparams["rewards"]["kl_coef"], adaptive["target"], adaptive["horizon"])
+    rewards = policy.Rewards(
+        str(folder / "reward_model"), hparams["rewards"]["kl_coef"], adaptive["target"], adaptive["horizon"]
+    )
     ppo = policy.PPO(**hparams["ppo"], num_shards=W, micro_batch_size=5, sampling_micro_batch_size=7)
     model_dir = policy.train(policy.Args(**common_args(case, policy, folder), rewards=rewards, ppo=ppo))
 
@@ -145,14 +164,26 @@ def replay_ppo(case, folder, patch):
     assert len(logged) == len(updates) and len(rates) == steps * len(updates)
     for u, update in enumerate(updates):
         rollout, truncated = seen["collect_rollout"][u], seen["truncate_responses"][u][0]
-        tokens = {"responses": rollout.responses, "postprocessed_responses": truncated.masked_fill(truncated < 0, case.padding)}
+        tokens = {
+            "responses": rollout.responses,
+            "postprocessed_responses": truncated.masked_fill(truncated < 0, case.padding),
+        }
         numbers = {name: getattr(rollout, name) for name in ("logprobs", "values", "ref_logprobs")}
-        numbers |= {"unpenalized_scores": unpenalized[u], "scores": seen["score_responses"][u], "rewards": seen["shape_rewards"][u]}
+        numbers |= {
+            "unpenalized_scores": unpenalized[u],
+            "scores": seen["score_responses"][u],
+            "rewards": seen["shape_rewards"][u],
+        }
         for name, actual in (tokens | numbers).items():
-            case.check(f"update {u} {name}", actual, whole_batch(update["ranks"], name), None if name in tokens else "outputs")
+            case.check(
+                f"update {u} {name}", actual, whole_batch(update["ranks"], name), None if name in tokens else "outputs"
+            )
         its_steps = slice(u * steps, (u + 1) * steps)
         for r, rank in enumerate(update["ranks"]):
-            actual = {name: [step[name][r].item() for step in seen["backward_loss"][its_steps]] for name in rank["minibatch_stats"]}
+            actual = {
+                name: [step[name][r].item() for step in seen["backward_loss"][its_steps]]
+                for name in rank["minibatch_stats"]
+            }
             case.check_stats(f"update {u} rank {r}", actual, rank["minibatch_stats"])
         case.check_stats(f"update {u}", logged[u], update["stats"])
         case.check(f"update {u} lr", rates[its_steps], [update["lr"]] * steps, "schedule")
@@ -178,11 +209,15 @@ def replay_reward(case, folder, patch):
         args[0].load_state_dict({name: initial[recorded_name(name)] for name in args[0].state_dict()})
         return args[0]
 
-    patch.setattr(reward, "shuffled", lambda n, *key: np.arange(n) if key == ("queries",) else np.array(case.json["permutation"]))
+    patch.setattr(
+        reward, "shuffled", lambda n, *key: np.arange(n) if key == ("queries",) else np.array(case.json["permutation"])
+    )
     patch.setattr(reward, "gumbel_noise", recorded_noise)
     models = watch(patch, reward.RewardModel, "__init__", start_from_recorded_head)
     raw_rewards = watch(patch, reward, "sample_rewards")
-    scalings = watch(patch, reward, "normalize", lambda args, _: (args[0].gain.item(), args[0].bias.item(), args[2:] or (0, 1)))
+    scalings = watch(
+        patch, reward, "normalize", lambda args, _: (args[0].gain.item(), args[0].bias.item(), args[2:] or (0, 1))
+    )
     batches = watch(patch, reward, "backward_loss", lambda args, _: args[1])
     rates = watch(patch, reward, "adam_step", lambda args, _: args[0].param_groups[0]["lr"])
 
@@ -201,14 +236,18 @@ def replay_reward(case, folder, patch):
     logged = read_jsonl(folder / "run/reward/metrics.jsonl")
     for s, (step, line, batch, lr) in enumerate(zip(case.json["steps"], logged, batches, rates, strict=True)):
         for r, indices in enumerate(step["indices"]):
-            assert [case.text(label.query) for label in batch[r::W]] == [case.text(case.json["labels"][i]["query"]) for i in indices]
+            assert [case.text(label.query) for label in batch[r::W]] == [
+                case.text(case.json["labels"][i]["query"]) for i in indices
+            ]
         line = {name: math.nan if value is None else value for name, value in line.items()}
         case.check_stats(f"step {s}", line, step["stats"] | {"gain": step["gain"], "bias": step["bias"]})
         case.check(f"step {s} lr", lr, step["lr"], "schedule")
     final = {recorded_name(name): tensor for name, tensor in models[0].state_dict().items()}
     saved = GPT2ForSequenceClassification.from_pretrained(model_dir).transformer.state_dict()
     saved["wte.weight"] = saved["wte.weight"][:-1]  # the saved model has a row for padding
-    case.check_weights(final | saved, noisy=() if labels["type"] == "scalar_rating" else ("reward_head.bias", "ln_f.bias"))
+    case.check_weights(
+        final | saved, noisy=() if labels["type"] == "scalar_rating" else ("reward_head.bias", "ln_f.bias")
+    )
 
 
 def replay(case, folder):

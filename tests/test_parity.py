@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import replay
 import torch
-from toys import CPU, policy, run_python, write_jsonl
+from processes import run_python
+from toys import CPU, policy, write_jsonl
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 

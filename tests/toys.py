@@ -1,12 +1,8 @@
 """Tiny models and data, and ways to run the scripts on them."""
 
 import json
-import os
 import random
-import socket
 import string
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -62,7 +58,9 @@ def make_labels(count, seed=0, prefer=vowels):
     for _ in range(count):
         samples = [random_text(rng, 5, 8) for _ in range(4)]
         best = max(range(4), key=lambda n: prefer(samples[n]))
-        labels.append({"query": random_text(rng, 1, 8), **{f"sample{n}": s for n, s in enumerate(samples)}, "best": best})
+        labels.append(
+            {"query": random_text(rng, 1, 8), **{f"sample{n}": s for n, s in enumerate(samples)}, "best": best}
+        )
     return labels
 
 
@@ -88,8 +86,20 @@ class Toy:
     def flags(self, script, run_dir, **changes):
         """`changes` name options with __ for a dot. True and False set a switch; ... leaves a flag out."""
         stages = {
-            "reward": {"label_dataset": self.labels, "batch_size": 8, "lr": 1e-3, "normalize_samples": 16, "rollout_batch_size": 16},
-            "policy": {"ppo.total_episodes": 96, "ppo.batch_size": 32, "ppo.num_shards": 4, "ppo.noptepochs": 2, "ppo.lr": 1e-3},
+            "reward": {
+                "label_dataset": self.labels,
+                "batch_size": 8,
+                "lr": 1e-3,
+                "normalize_samples": 16,
+                "rollout_batch_size": 16,
+            },
+            "policy": {
+                "ppo.total_episodes": 96,
+                "ppo.batch_size": 32,
+                "ppo.num_shards": 4,
+                "ppo.noptepochs": 2,
+                "ppo.lr": 1e-3,
+            },
         }
         options = {"base_model": self.model, "run_dir": run_dir, "task.query_dataset": self.queries}
         options |= {"task.query_length": 8, "task.response_length": 8, "task.truncate_after": 2}
@@ -115,38 +125,6 @@ class Toy:
 
     def command(self, script, run_dir, **changes):
         return [PACKAGE / f"train_{script}_accelerate.py", *self.flags(script, run_dir, **changes)]
-
-
-def start(command, processes=1, env=None, **options):
-    """Python processes that find each other as a launcher's would, but whose own exits and signals a test can see."""
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    if processes > 1:
-        env |= {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
-    ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {} for rank in range(processes)]
-    return [subprocess.Popen([sys.executable, *map(str, command)], env=env | rank, **options) for rank in ranks]
-
-
-def finish(children, timeout=300):
-    """(exit codes, outputs)"""
-    try:
-        outputs = [child.communicate(timeout=timeout)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
-    return [child.returncode for child in children], outputs
-
-
-def run_python(command, processes=1, timeout=300, **options):
-    codes, outputs = finish(start(command, processes, **options), timeout)
-    assert codes == [0] * processes, "\n".join(outputs)
-    return outputs[0]
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def weights(stage_dir):

@@ -82,7 +82,7 @@ def foreign_tokenizer(name: str, tokenizer: Any) -> Any:
     return None if is_ours and tokenizer.get_vocab().items() <= own.get_vocab().items() else own
 
 
-def load_pretrained(kind: Any, name: str, dtype: torch.dtype = torch.float32) -> Any:
+def load_pretrained(kind: Any, name: str, dtype: str = "float32") -> Any:
     """`kind` is an Auto class. The dtype is ours to choose, whichever the weights were stored in."""
     load_config(name)
     with loading(name):
@@ -93,7 +93,7 @@ def load_pretrained(kind: Any, name: str, dtype: torch.dtype = torch.float32) ->
         raise UserError(
             f"{name} has no weights for {', '.join(missing[:3])}: it is not a trained {type(model).__name__}."
         )
-    if kind is AutoModelForCausalLM and dtype == torch.float32:
+    if kind is AutoModelForCausalLM and dtype == "float32":
         check_attention(model.eval(), name)
     return model
 

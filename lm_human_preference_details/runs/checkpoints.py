@@ -18,6 +18,8 @@ from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs import files
 from lm_human_preference_details.runs.config import FORMAT_VERSION, check_version
 
+NOTHING_SAVED = {"format_version": 1, "steps_done": 0}
+
 
 def checksum(tensors: Path, state: dict[str, Any]) -> str:
     with tensors.open("rb") as file:
@@ -39,6 +41,8 @@ def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state
     path = folder / f"step-{state['steps_done']}.safetensors"
     state = {"format_version": FORMAT_VERSION, "tensors": path.name, **state}
     folder.mkdir(exist_ok=True)
+    if not (folder / "state.json").exists():  # so that tensors without a state.json always mean damage
+        files.write_json(folder / "state.json", NOTHING_SAVED)
     with files.atomic(path) as partial:
         save_file(tensors, partial)
     files.write_json(folder / "state.json", state | {"sha256": checksum(path, state)})
@@ -50,9 +54,11 @@ def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state
 def read_state(folder: Path) -> dict[str, Any] | None:
     """The state of the checkpoint, once all of it has been found intact; None if no save was ever completed."""
     path = folder / "state.json"
-    if not path.exists():
+    if not path.exists() and not any(folder.glob("step-*.safetensors")):
         return None
     state = files.read_json(path)
+    if state == NOTHING_SAVED:
+        return None
     check_version(path, state)
     expected, tensors = state.pop("sha256", None), folder / Path(str(state.get("tensors"))).name
     if not tensors.is_file():

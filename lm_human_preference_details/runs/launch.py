@@ -32,7 +32,7 @@ def main(train: Callable[[Any], object], preset_args: Callable[[Any], Any]) -> N
         torch.distributed.destroy_process_group()  # only now: a second stage needs it too
 
 
-def connect(single_process: bool = False) -> Accelerator:
+def connect(*, tf32: bool = False, single_process: bool = False) -> Accelerator:
     """Join the processes that the launcher started."""
     # Without cpu=True, processes on a machine with no GPU would run as unconnected copies.
     accelerator = Accelerator(cpu=not torch.accelerator.is_available())
@@ -48,10 +48,9 @@ def connect(single_process: bool = False) -> Accelerator:
         raise UserError(
             f"accelerate is configured for {kind}; these scripts use plain data parallelism. Launch with --multi_gpu."
         )
-    if accelerator.mixed_precision != "no":
-        raise UserError(
-            f"--mixed_precision {accelerator.mixed_precision} is not supported. Launch with --mixed_precision no."
-        )
+    if accelerator.mixed_precision not in ("no", "bf16"):
+        raise UserError(f"--mixed_precision {accelerator.mixed_precision} is not supported. Launch with bf16, or no.")
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     return accelerator
 
 

@@ -23,9 +23,9 @@ from lm_human_preference_details.runs import checkpoints, config, display, expor
 from lm_human_preference_details.runs.launch import new_run_dir
 from lm_human_preference_details.runs.tracking import Tracker
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
 SAMPLES_SHOWN = 4
-SECONDS_BETWEEN_PLOTS = 30
+SECONDS_BETWEEN_PLOTS = 60
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -54,7 +54,7 @@ class Run:
         self.handlers: dict[int, Any] = {}
         self.stop_signal = self.first_step = self.total_steps = 0
         self.clock_zero = self.step_started = time.monotonic()
-        self.last_plot = -float("inf")
+        self.last_plot = time.monotonic() - SECONDS_BETWEEN_PLOTS + 10
 
     def __enter__(self) -> "Run":
         try:
@@ -218,20 +218,33 @@ class Run:
             display.draw_curves(self.dir / "curves.png", self.history)
             self.last_plot = time.monotonic()
 
-    def log_samples(
-        self, step: int, queries: Tensor, responses: Tensor, scores: Tensor, kl: Tensor, totals: Tensor
-    ) -> None:
-        """Show and keep the first few episodes, ten times in a run or every hundred steps."""
-        if step % min(100, max(5, self.total_steps // 10)) and step != self.total_steps - 1:
-            return
-        columns = [data.decode(self.inputs.tokenizer, tokens[:SAMPLES_SHOWN]) for tokens in (queries, responses)]
-        columns += [numbers[:SAMPLES_SHOWN].tolist() for numbers in (scores, kl, totals)]
-        names = ("query", "response", "score", "kl", "total")
-        samples = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
-        self.on_main(lambda: files.append_lines(self.dir / "samples.jsonl", [{"step": step, **s} for s in samples]))
-        display.show_table(f"Samples at step {step + 1}", samples)
-        if self.tracker:
-            self.tracker.log_samples(step, samples)
+    def log_episodes(self, step: int, queries: Tensor, rollout: Any, **numbers: Tensor) -> None:
+        """Show and keep a few episodes, ten times in a run or every hundred steps; with --save-rollouts, keep all."""
+
+        def episodes(count: int, **more: Tensor) -> list[dict[str, Any]]:
+            tokens = {"query": queries, "response": rollout.responses}
+            columns = {name: data.decode(self.inputs.tokenizer, rows[:count]) for name, rows in tokens.items()}
+            columns |= {name: values[:count].tolist() for name, values in (numbers | more).items()}
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+        def append(name: str, records: list[dict[str, Any]]) -> None:
+            files.append_lines(self.dir / name, [{"step": step, **record} for record in records])
+
+        if self.args.save_rollouts:
+            tokens = {
+                "response_ids": rollout.responses,
+                "logprobs": rollout.logprobs,
+                "ref_logprobs": rollout.ref_logprobs,
+            }
+            self.on_main(
+                lambda: append("rollouts.jsonl", [{"update": step, **e} for e in episodes(len(queries), **tokens)])
+            )
+        if step % min(100, max(5, self.total_steps // 10)) == 0 or step == self.total_steps - 1:
+            samples = episodes(SAMPLES_SHOWN)
+            self.on_main(lambda: append("samples.jsonl", samples))
+            display.show_table(f"Samples at step {step + 1}", samples)
+            if self.tracker:
+                self.tracker.log_samples(step, samples)
 
     def end_step(self, step: int, trainer_state: dict[str, Any]) -> None:
         """Save if a save is due or a signal has come. `start` will give `trainer_state` back."""

@@ -1,0 +1,79 @@
+"""The rules that keep each trainer readable by itself."""
+
+import ast
+import re
+from dataclasses import asdict
+
+import pytest
+from toys import PACKAGE, both, policy, reward
+
+from lm_human_preference_details import runs
+from lm_human_preference_details.runs.discovery import PRESET_LABELS
+from lm_human_preference_details.runs.launch import PRESETS
+
+SOURCES = {stage: (PACKAGE / f"train_{stage}_accelerate.py").read_text() for stage in ("reward", "policy")}
+
+
+def test_twins_are_equal_letter_for_letter():
+    twins = [
+        [
+            section
+            for section in re.split(r"^# ---- ", source, flags=re.M)
+            if "in both trainers" in section.split("\n")[0]
+        ]
+        for source in SOURCES.values()
+    ]
+    assert len(twins[0]) == 2 and twins[0] == twins[1]
+
+
+@pytest.mark.parametrize("stage", SOURCES)
+def test_a_trainer_imports_only_the_plumbing(stage):
+    imports = [
+        ast.unparse(n) for n in ast.walk(ast.parse(SOURCES[stage])) if isinstance(n, ast.Import | ast.ImportFrom)
+    ]
+    ours = [line for line in imports if "lm_human_preference_details" in line or line.startswith("from .")]
+    assert ours == ["from lm_human_preference_details import checks, data, runs"]
+
+
+@pytest.mark.parametrize("stage", SOURCES)
+def test_the_main_loop_fits_on_a_screen(stage):
+    (train,) = [node for node in ast.parse(SOURCES[stage]).body if getattr(node, "name", "") == "train"]
+    loop = next(node for node in ast.walk(train) if isinstance(node, ast.For))
+    assert loop.end_lineno - loop.lineno < 30
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_train_both_has_each_stage_s_preset(preset):
+    args = runs.parse_args(both.preset_args, [f"--preset={preset}"])
+    assert reward.Args(**both.stage_args(args, args.reward)).label_dataset == reward.preset_args(preset).label_dataset
+    for trainer, stage in ((reward, args.reward), (policy, args.policy)):
+        assert asdict(trainer.Args(**both.stage_args(args, stage))) == asdict(trainer.preset_args(preset))
+
+
+@pytest.mark.parametrize(
+    ("preset", "lengths", "temperature", "labels", "reward_batch", "reward_lr", "batch", "lr", "kl"),
+    [
+        ("sentiment", (64, 24, 16), 0.7, 4992, (32, 512), 5e-5, 512, 1e-5, (0.15, 6)),
+        ("descriptiveness", (64, 24, 16), 0.7, 4992, (32, 512), 5e-5, 512, 1e-5, (0.15, 6)),
+        ("tldr", (500, 75, 55), 0.7, 46000, (16, 128), 2.5e-5, 32, 2e-6, (0.03, None)),
+        ("cnndm", (500, 75, 55), 0.5, 46000, (16, 128), 2.5e-5, 32, 2e-6, (0.01, None)),
+    ],
+)
+def test_the_paper_s_presets(preset, lengths, temperature, labels, reward_batch, reward_lr, batch, lr, kl):
+    first, second = reward.preset_args(preset), policy.preset_args(preset)
+    task, ppo = second.task, second.ppo
+    assert (task.query_length, task.response_length, task.truncate_after, task.temperature) == (*lengths, temperature)
+    assert (first.label_dataset, first.labels.max_train, first.lr) == (PRESET_LABELS[preset], labels, reward_lr)
+    assert (first.batch_size, first.rollout_batch_size) == reward_batch
+    assert (ppo.total_episodes, ppo.batch_size, ppo.num_shards, ppo.lr) == (1_000_000, batch, 8, lr)
+    assert (second.rewards.kl_coef, second.rewards.kl_target) == kl and ppo.whiten_rewards == (batch == 512)
+
+
+def test_a_flag_overrides_the_preset_in_either_spelling():
+    flags = ["--reward.label_dataset=x.json", "--preset", "tldr", "--task.truncate-token", "13", "--policy.track"]
+    args = runs.parse_args(
+        both.preset_args, [*flags, "--policy.rewards.kl-target", "4", "--task.penalty-reward-value", "None"]
+    )
+    assert (args.reward.label_dataset, args.reward.batch_size, args.policy.rewards.kl_target) == ("x.json", 16, 4)
+    assert (args.task.truncate_token, args.task.penalty_reward_value) == (13, None)
+    assert args.policy.track and not args.reward.track
