@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from speed_workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
+from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from lm_human_preference_details import runs
@@ -64,7 +65,7 @@ def our_reward(workload: Workload) -> dict[str, Any]:
 
 def plain_reward(workload: Workload) -> dict[str, Any]:
     """The obvious way, which the 2023 port took: for each sample a full pass, padded to 64 + 24 tokens, with logits."""
-    watch, accelerator = Stopwatch(workload), runs.connect(tf32=workload.tf32)
+    watch, accelerator = Stopwatch(workload), Accelerator()
     device, labels = accelerator.device, workload.labels()
     lm = AutoModelForCausalLM.from_pretrained(workload.folder / "base", dtype=torch.float32).to(device).eval()
     head = torch.nn.Linear(lm.config.n_embd, 1, device=device)

@@ -1,7 +1,9 @@
 """From a command line to running processes."""
 
 import argparse
+import ctypes
 import os
+import platform
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -51,7 +53,18 @@ def connect(*, tf32: bool = False, single_process: bool = False) -> Accelerator:
     if accelerator.mixed_precision not in ("no", "bf16"):
         raise UserError(f"--mixed_precision {accelerator.mixed_precision} is not supported. Launch with bf16, or no.")
     torch.backends.cuda.matmul.allow_tf32 = tf32
+    if accelerator.device.type == "cpu":
+        keep_freed_memory()
     return accelerator
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks, as PyTorch does on a GPU. By default it hands each back to the kernel,
+    and every gradient then starts with a fault on each of its pages."""
+    if platform.libc_ver()[0] == "glibc":
+        M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+        for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 2**31 - 1)
 
 
 def new_run_dir(args: Any) -> str:
