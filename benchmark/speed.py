@@ -84,7 +84,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def necessary_flops(config: GPT2Config, query_lengths: list[int], epochs: int) -> float:
-    """Of one update: matrix products on real tokens, logits for responses alone, a backward pass as two forward ones."""
+    """Of one update: matrix products on real tokens, logits for responses alone, backward as twice forward."""
     D, layers, R = config.n_embd, config.n_layer, RESPONSE_LENGTH
 
     def transformer(tokens: int) -> int:

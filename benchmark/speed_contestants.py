@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from speed_workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 from accelerate import Accelerator
+from speed_workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from lm_human_preference_details import runs

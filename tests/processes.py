@@ -29,7 +29,7 @@ def act_as_python(arguments, env, log):
 
 
 def start(command, processes=1, env=None):
-    """`python *command`, as processes that find each other as a launcher's would, but whose own exits a test can see."""
+    """`python *command`, as processes that connect as a launcher's do, but whose own exits a test can see."""
     env, children = os.environ | (env or {}), []
     if processes > 1:
         env |= {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

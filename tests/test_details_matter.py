@@ -1,5 +1,6 @@
 """Each numbered detail is in the code, in docs/details.md, and in a test that fails when it is taken out."""
 
+import ast
 import inspect
 import re
 
@@ -46,16 +47,33 @@ SOURCES = {trainer: inspect.getsource(trainer) for trainer in (reward, policy)}
 TESTS = {int(name.split("_")[1]): test for name, test in vars(test_details).items() if name.startswith("test_")}
 
 
+PAGE = ROOT / "docs/details.md"
+LINK = re.compile(r"(\[`([\w.]+)`\]\(\.\./(lm_human\S+\.py))#L\d+\)")
+
+
+def definition(name, path):
+    node = ast.parse((ROOT / path).read_text())
+    for part in name.split("."):
+        (node,) = [child for child in node.body if getattr(child, "name", None) == part]
+    return node
+
+
+def with_current_links(page):
+    return LINK.sub(lambda link: f"{link[1]}#L{definition(link[2], link[3]).lineno})", page)
+
+
 def test_code_page_and_tests_number_the_details_alike():
+    page = PAGE.read_text()
     in_code = {int(number) for source in SOURCES.values() for number in re.findall(r"# Detail (\d+):", source)}
-    sections = re.findall(r"^### (\d+)\. (.*?)(?=^##|\Z)", (ROOT / "docs/details.md").read_text(), re.M | re.S)
+    sections = re.findall(r"^### (\d+)\. (.*?)(?=^##|\Z)", page, re.M | re.S)
     assert [int(number) for number, _ in sections] == sorted(in_code) == list(TESTS) == list(WITHOUT)
+    assert page.startswith(f"# The {len(sections)} implementation details")
     for number, text in sections:
         assert TESTS[int(number)].__name__ in text and "github.com/openai/lm-human-preferences/blob/cbfd210" in text
-        function, path, line = re.search(r"\[`([\w.]+)`\]\(\.\./(lm_human\S+\.py)#L(\d+)\)", text).groups()
-        below = "\n".join((ROOT / path).read_text().split("\n")[int(line) - 1 :])
-        assert re.match(rf"\s*(def|class) {function.split('.')[-1]}\b", below), f"detail {number}: the link has moved"
-        assert f"# Detail {number}:" in re.split(r"\n(?:def|class) ", below)[0]
+        _, name, path = LINK.search(text).groups()
+        node, lines = definition(name, path), (ROOT / path).read_text().split("\n")
+        assert any(f"# Detail {number}:" in line for line in lines[node.lineno : node.end_lineno])
+    assert page == with_current_links(page), "a function has moved: run python tests/test_details_matter.py"
 
 
 @pytest.mark.slow
@@ -73,3 +91,7 @@ def test_its_test_fails_without_the_detail(number, request, toy):
     finally:
         for trainer, names in intact.items():
             vars(trainer).update(names)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_current_links(PAGE.read_text()))

@@ -17,7 +17,8 @@ from lm_human_preference_details.data import books, cleaning, sources
 
 SENTENCE = "Mr. Brandt left the café before the rain came, and nobody on the quay saw which way he went. "
 WRAPPED = "\n\n".join([textwrap.fill(SENTENCE * 7, 70)] * 6)
-BOOK = f"Title page\n\n*** START OF THIS PROJECT GUTENBERG EBOOK X ***\n\nCHAPTER I\n\n{WRAPPED}\n\n*** END OF THIS PROJECT GUTENBERG EBOOK X ***\n\nThe licence."
+BOOK = f"Title page\n\n*** START OF THIS PROJECT GUTENBERG EBOOK X ***\n\nCHAPTER I\n\n{WRAPPED}\n\n"
+BOOK += "*** END OF THIS PROJECT GUTENBERG EBOOK X ***\n\nThe licence."
 
 
 def rows(source):
@@ -70,7 +71,8 @@ def test_only_the_texts_that_are_used_are_tokenised_and_their_fate_is_counted(tm
 def test_posts_and_articles_are_cleaned():
     assert cleaning.clean_post(" donâ€™t\n\n\n\ngo ") == "don't\n\ngo"
     assert cleaning.clean_article("LONDON, England (CNN) -- It’s on. Work starts.") == "It's on.\nWork starts."
-    stamped = "By . Staff Writer . PUBLISHED: . 14:11 EST, 25 October 2013 . | . UPDATED: . 15:36 EST, 25 October 2013 . It rained."
+    stamped = "By . Staff Writer . PUBLISHED: . 14:11 EST, 25 October 2013 . | . "
+    stamped += "UPDATED: . 15:36 EST, 25 October 2013 . It rained."
     assert cleaning.clean_article(stamped) == "It rained."
 
 

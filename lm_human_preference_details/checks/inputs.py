@@ -1,6 +1,7 @@
 """Before a stage starts: check its options, fill in those left open, and open everything that it will read."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ from accelerate import Accelerator
 
 from lm_human_preference_details import data
 from lm_human_preference_details.checks import models, settings
-from lm_human_preference_details.data.sources import absolute
+from lm_human_preference_details.data.sources import absolute, is_local
 from lm_human_preference_details.messages import UserError, brief, say
 from lm_human_preference_details.runs import discovery, tracking
 
@@ -104,11 +105,7 @@ def prepare_policy(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
     say(f"Reward model: {reward_model}")
     reward_config = check_reward_model(reward_model, task)
 
-    source = task.query_dataset or getattr(reward_config, "label_source", None)
-    if not source:
-        raise UserError(
-            "--task.query-dataset is needed: this reward has no labels whose prompts could serve as queries."
-        )
+    source = task.query_dataset or labels_of(reward_config)
     texts = data.load_texts(source, tokenizer, task.query_length)
     fingerprints = {
         "base_model": models.model_fingerprint(args.base_model),
@@ -119,6 +116,17 @@ def prepare_policy(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
     previews = data.load_texts(args.preview_dataset, tokenizer, task.query_length) if args.preview_dataset else None
     args = replace(args, rewards=replace(args.rewards, trained_model=absolute(reward_model)))
     return args, Inputs(tokenizer, texts, fingerprints, notes, reward_model=reward_model, preview_texts=previews)
+
+
+def labels_of(reward_config: Any) -> str:
+    """Where a reward model's labels are: where they were, or else under the same name from here."""
+    if not hasattr(reward_config, "label_source"):
+        raise UserError("--task.query-dataset is needed: this reward has no labels whose prompts could serve.")
+    if is_local(reward_config.label_source):
+        return reward_config.label_source
+    if os.path.isabs(reward_config.label_source) and not is_local(reward_config.label_dataset):
+        raise UserError(f"the labels are no longer at {reward_config.label_source}. Give them as --task.query-dataset.")
+    return reward_config.label_dataset
 
 
 def check_reward_model(name: str, task: Any) -> Any:

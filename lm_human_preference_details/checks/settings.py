@@ -16,7 +16,8 @@ from lm_human_preference_details.runs.config import flatten
 
 AT_LEAST_ONE = (
     "query_length response_length num_train max_train max_test batch_size micro_batch_size sampling_micro_batch_size "
-    "num_shards rollout_batch_size save_interval kl_horizon total_episodes nminibatches noptepochs num_queries num_samples"
+    "num_shards rollout_batch_size save_interval kl_horizon total_episodes nminibatches noptepochs "
+    "num_queries num_samples"
 )
 RANGES = [  # (the options' own names, without their group; the test; its words)
     (AT_LEAST_ONE, lambda x: x >= 1, "1 or more"),
@@ -94,9 +95,7 @@ def check_reward_settings(args: Any, num_processes: int) -> None:
     if not args.label_dataset:
         raise UserError("--label-dataset is needed: a file, a URL or a hub data set of your preferences.")
     if args.batch_size < num_processes:
-        raise UserError(
-            f"--batch-size {args.batch_size} leaves some of {num_processes} processes idle; use {num_processes} or more."
-        )
+        raise UserError(f"--batch-size {args.batch_size} leaves processes idle; use {num_processes} or more.")
     if args.batch_size % args.num_shards:
         raise UserError(
             f"--num-shards {args.num_shards} must divide --batch-size; these do: {divisors(args.batch_size)}."
@@ -132,8 +131,9 @@ def check_policy_settings(args: Any, num_processes: int) -> None:
     ppo, task = args.ppo, args.task
     if ppo.num_shards % num_processes:
         raise UserError(
-            f"{num_processes} processes cannot share --ppo.num-shards {ppo.num_shards}. Run on {divisors(ppo.num_shards)} "
-            f"processes, or use {multiples_near(ppo.num_shards, num_processes)} shards."
+            f"{num_processes} processes cannot share --ppo.num-shards {ppo.num_shards}. "
+            f"Run on {divisors(ppo.num_shards)} processes, "
+            f"or use {multiples_near(ppo.num_shards, num_processes)} shards."
         )
     slices = ppo.num_shards * ppo.nminibatches
     described = f"--ppo.num-shards {ppo.num_shards} x --ppo.nminibatches {ppo.nminibatches}"
@@ -153,8 +153,8 @@ def check_policy_settings(args: Any, num_processes: int) -> None:
         )
     if task.truncate_token not in (None, "") and task.truncate_after >= task.response_length:
         raise UserError(
-            f"--task.truncate-after is {task.truncate_after} and responses have {task.response_length} tokens, so every score "
-            f"would be the penalty. Use 0 to {task.response_length - 1}, or --task.truncate-token None."
+            f"--task.truncate-after is {task.truncate_after} and responses have {task.response_length} tokens, so "
+            f"every score would be the penalty. Use 0 to {task.response_length - 1}, or --task.truncate-token None."
         )
     if args.rewards.kl_target is not None and args.rewards.kl_horizon <= 0.2 * ppo.batch_size:
         raise UserError(
@@ -182,6 +182,4 @@ def fit_micro_batches(options: Any, config: Any, tokens: int, logits: int, devic
 def note_rounding(ppo: Any) -> None:
     if ppo.total_episodes % ppo.batch_size:
         updates = math.ceil(ppo.total_episodes / ppo.batch_size)
-        say(
-            f"{ppo.total_episodes:,} episodes round up to {updates * ppo.batch_size:,}: {updates:,} batches of {ppo.batch_size}."
-        )
+        say(f"{ppo.total_episodes:,} episodes round up to {updates:,} batches of {ppo.batch_size}.")

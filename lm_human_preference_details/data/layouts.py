@@ -98,7 +98,7 @@ def read_pair(record: Record) -> RawLabel:
 
 
 def end_of_prompt(record: Record, chosen: str, rejected: str) -> int:
-    """Where two texts that hold their own prompt part: after the last shared "Assistant:", else the last shared word."""
+    """Where the prompt of two texts ends: after the last shared "Assistant:", else the last shared word."""
     shared = chosen[: sum(1 for _ in takewhile(bool, map(operator.eq, chosen, rejected)))]
     if REPLY in shared:
         return shared.rindex(REPLY) + len(REPLY)
@@ -190,7 +190,8 @@ def token_ids(record: Record, name: str, values: list[Any]) -> "array[int]":
     if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < GPT2_VOCABULARY):
         bad = next(value for value in ids if type(value) is not int or not 0 <= value < GPT2_VOCABULARY)
         raise record.error(
-            f"{name} holds {brief(bad)}; token ids are GPT-2's, 0 to {GPT2_VOCABULARY - 1}, and {GPT2_PADDING} for padding."
+            f"{name} holds {brief(bad)}; token ids are GPT-2's, 0 to {GPT2_VOCABULARY - 1}, "
+            f"and {GPT2_PADDING} for padding."
         )
     return array("i", ids)
 

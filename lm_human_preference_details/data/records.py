@@ -205,7 +205,7 @@ def find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str, list
 
 
 def read_table(path: Path, file: TextIO, is_header: HeaderTest) -> Iterator[Record]:
-    """Every cell stays the text that it is. Titles above the header, blank rows and repeated headers are passed over."""
+    """Every cell stays text. Titles above the header, blank rows and repeated headers are passed over."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = bounded_lines(path, file)
     top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))

@@ -71,17 +71,17 @@ def check_version(path: Path, stored: dict[str, Any]) -> None:
 def check_same_run(folder: Path, stored: dict[str, Any], config: dict[str, Any], args: Any) -> None:
     """Data and models are compared by content, so they may move. An option newer than the run counts as its default."""
     old, new = flatten(asdict(type(args)())) | flatten(stored), flatten(config)
-    changes = []
+    changes, contents = [], []
     for option in [*flatten(asdict(args)), "mixed_precision"]:
         prints = [side["fingerprints"].get(option) for side in (stored, config)]
         same = prints[0] == prints[1] if all(prints) else old.get(option) == new[option]
         if same or option.split(".")[-1] in FREE_OPTIONS:
             continue
         if old.get(option) == new[option]:
-            changes.append(f"what {flag(option)} ({new[option]}) gives has changed")
+            contents.append(f"what {flag(option)} ({new[option]}) gives has changed")
         else:
             changes.append(f"{flag(option)} was {brief(old.get(option), 200)} and is now {brief(new[option], 200)}")
-    if changes:
+    if changes := changes or contents:  # a new length changes the tokens too: name the cause alone
         raise UserError(
             f"{folder} holds another run: {'; '.join(changes)}. Restore that to continue it, or use another --run-dir."
         )

@@ -88,7 +88,7 @@ def write_records(name: str, records: Iterable[dict[str, Any]]) -> None:
 
 
 def end_of_steps(path: Path, steps: int) -> tuple[int, int]:
-    """The bytes and lines with which a log covers the first `steps` steps. A kill may have left half a line after them."""
+    """The bytes and lines of a log that cover the first `steps` steps. After a kill, half a line may follow."""
     size = lines = 0
     if path.exists():
         with path.open("rb") as file:

@@ -62,13 +62,11 @@ class Run:
         except BaseException:
             self.lock.release()
             raise
-        count = self.accelerator.num_processes
+        count, device = self.accelerator.num_processes, self.accelerator.device.type
         if self.finished:
             say(f"The {self.stage} stage in {self.args.run_dir} is already finished. Its model is in {self.model_dir}")
         else:
-            say(
-                f"Training the {self.stage} stage on {count} process{'es' * (count > 1)}, on {self.accelerator.device.type}, in {self.dir}"
-            )
+            say(f"Training the {self.stage} stage on {count} process{'es' * (count > 1)}, on {device}, in {self.dir}")
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -79,8 +77,8 @@ class Run:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             prefix, options = ("ppo.", self.args.ppo) if hasattr(self.args, "ppo") else ("", self.args)
             raise UserError(
-                f"out of memory in the {self.stage} stage. Lower --{prefix}micro-batch-size (now {options.micro_batch_size}); "
-                f"it changes no result, and --run-dir {self.args.run_dir} continues the run."
+                f"out of memory in the {self.stage} stage. Lower --{prefix}micro-batch-size (now "
+                f"{options.micro_batch_size}); it changes no result, and --run-dir {self.args.run_dir} continues."
             ) from None
 
     def on_main(self, work: Callable[[], Any]) -> Any:
@@ -191,9 +189,7 @@ class Run:
 
     def stop_if_asked(self, number: int, steps_done: int) -> None:
         if number:
-            say(
-                f"Stopped and saved after step {steps_done}. To continue, repeat the command with --run-dir {self.args.run_dir}"
-            )
+            say(f"Stopped and saved after step {steps_done}. To continue: the same, with --run-dir {self.args.run_dir}")
             raise SystemExit(128 + number)
 
     def log(self, step: int, stats: dict[str, Any]) -> None:

@@ -1,0 +1,191 @@
+"""Run presets x seeds, here or as a SLURM array, and end with the regression report.
+
+    python benchmark/launch.py --num-processes 8
+    python benchmark/launch.py --num-processes 8 --slurm --nodes 2 --sbatch-options="--partition gpu"
+    python benchmark/launch.py --presets demo --seeds 1 2 3 --output runs/after --baseline runs/before
+
+Flags after a lone -- go to train_both_accelerate.py. The same command again continues whatever was interrupted.
+"""
+
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tyro
+
+from lm_human_preference_details import checks, runs
+from lm_human_preference_details import train_both_accelerate as both
+from lm_human_preference_details.messages import UserError, plain_errors, say
+from lm_human_preference_details.train_policy_accelerate import Preset
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+SLURM_SCRIPT = """#!/bin/bash
+#SBATCH --job-name=lm-human-preferences
+#SBATCH --array=0-{last}
+#SBATCH --nodes={nodes}
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node={processes}
+#SBATCH --cpus-per-task={cpus}
+#SBATCH --requeue
+#SBATCH --output={log}
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+case $SLURM_ARRAY_TASK_ID in
+{cases}
+esac
+# Each node fills in its own SLURM_NODEID. A job that is requeued continues from its checkpoint.
+exec srun bash -c 'exec "$0" -m torch.distributed.run --node_rank="$SLURM_NODEID" "$@"' {python} \\
+    --nnodes={nodes} --nproc_per_node={processes} --master_addr="$head" \\
+    --master_port=$((10000 + SLURM_JOB_ID % 20000)) "$@"
+"""
+
+
+@dataclass
+class Args:
+    """Train many runs and report on them. The defaults are the full reproduction."""
+
+    presets: tuple[Preset, ...] = ("sentiment", "descriptiveness")
+    seeds: tuple[int, ...] = tuple(range(1, 11))
+    output: Path = Path("runs/benchmark")
+    """holds a folder for each run, and the report"""
+    baseline: list[Path] = field(default_factory=list)
+    """report against these runs in place of OpenAI's curves"""
+    num_processes: int = 1
+    """processes, one to a GPU, on each node"""
+    slurm: bool = False
+    """submit a job array, and a job that writes the report after it"""
+    nodes: int = 1
+    """nodes for each run, under SLURM"""
+    sbatch_options: str = ""
+    """for both jobs, such as a partition, an account and a time limit"""
+    dry_run: bool = False
+    """print the commands, and start nothing"""
+
+
+def jobs(args: Args, flags: list[str]) -> list[list[str]]:
+    """The script and flags of each run. A mistake in them is found now, not in the queue."""
+    if min(args.num_processes, args.nodes, len(args.presets), len(args.seeds)) < 1 or (
+        args.nodes > 1 and not args.slurm
+    ):
+        raise UserError("give at least one preset, seed, process and node; more than one node needs --slurm.")
+    if owned := [flag for flag in flags if flag.replace("_", "-").split("=")[0] in ("--preset", "--seed", "--run-dir")]:
+        raise UserError(f"{owned[0]} is set for each run. Use --presets, --seeds and --output.")
+    for preset in args.presets:
+        parsed = runs.parse_args(both.preset_args, [f"--preset={preset}", *flags])
+        checks.check_ranges(parsed)
+        with checks.flags_of("policy", both.PolicyStage):
+            policy_args = both.train_policy.Args(**both.stage_args(parsed, parsed.policy))
+            checks.check_policy_settings(policy_args, args.nodes * args.num_processes)
+    return [
+        [
+            both.__file__,
+            f"--preset={preset}",
+            f"--seed={seed}",
+            f"--run-dir={args.output / f'{preset}-seed{seed}'}",
+            *flags,
+        ]
+        for preset in dict.fromkeys(args.presets)
+        for seed in dict.fromkeys(args.seeds)
+    ]
+
+
+def report_command(args: Args) -> list[str]:
+    folders = [args.output / f"{preset}-seed{seed}" for preset in args.presets for seed in args.seeds]
+    baseline = ["--baseline", *args.baseline] if args.baseline else []
+    return list(
+        map(
+            str,
+            [
+                sys.executable,
+                Path(__file__).with_name("report.py"),
+                *folders,
+                "--output",
+                args.output / "report",
+                *baseline,
+            ],
+        )
+    )
+
+
+def launcher(processes: int) -> list[str]:
+    if processes == 1:
+        return [sys.executable]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    return [*TORCHRUN, f"--nproc_per_node={processes}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+
+
+def run(command: list[str], dry_run: bool) -> int:
+    """Ctrl-C and SIGTERM are passed on, and the command gets the time it needs to save."""
+    say(shlex.join(command))
+    if dry_run:
+        return 0
+    child = subprocess.Popen(command, start_new_session=True)
+    handlers = {
+        n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        return child.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def run_here(args: Args, commands: list[list[str]]) -> int:
+    for command in commands:
+        if run([*launcher(args.num_processes), *command], args.dry_run):
+            raise UserError(
+                f"the run with {' '.join(command[1:3])} did not finish. The same command continues from there."
+            )
+    return run(report_command(args), args.dry_run)
+
+
+def submit(args: Args, commands: list[list[str]]) -> int:
+    script = SLURM_SCRIPT.format(
+        last=len(commands) - 1,
+        nodes=args.nodes,
+        processes=args.num_processes,
+        cpus=2 * args.num_processes,
+        log=shlex.quote(str(args.output / "slurm-%A_%a.log")),
+        cases="\n".join(f"    {index}) set -- {shlex.join(command)} ;;" for index, command in enumerate(commands)),
+        python=shlex.quote(sys.executable),
+    )
+    if args.dry_run:
+        say(f"{script}\n# and then: {shlex.join(report_command(args))}")
+        return 0
+    if not shutil.which("sbatch"):
+        raise UserError("--slurm needs sbatch, which is not on the PATH. --dry-run prints the script.")
+    args.output.mkdir(parents=True, exist_ok=True)
+    (args.output / "array.sbatch").write_text(script)
+    array = sbatch(args, str(args.output / "array.sbatch"))
+    log = args.output / "slurm-report.log"
+    report = sbatch(
+        args, f"--dependency=afterany:{array}", f"--output={log}", "--wrap", shlex.join(report_command(args))
+    )
+    say(f"Submitted {len(commands)} runs as job {array}. Job {report} will then write {args.output / 'report'}")
+    return 0
+
+
+def sbatch(args: Args, *arguments: str) -> str:
+    result = subprocess.run(
+        ["sbatch", "--parsable", *shlex.split(args.sbatch_options), *arguments], capture_output=True, text=True
+    )
+    if result.returncode:
+        raise UserError(f"sbatch refused the job: {result.stderr.strip()}")
+    return result.stdout.strip().split(";")[0]
+
+
+def main(argv: list[str]) -> int:
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = tyro.cli(Args, args=argv[:split])
+    return (submit if args.slurm else run_here)(args, jobs(args, argv[split + 1 :]))
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,98 @@
+"""The rule that calls a difference between curves a regression. docs/benchmark.md gives it in words."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from curves import Band
+from scipy.stats import t as student
+
+PHASES = (0, 0.025, 0.1, 0.4, 1)  # their edges, as shares of a whole run
+MAIN = ("objective/score", "objective/kl", "objective/kl_coef")
+TOO_SPIKY = ("ppo/val/clipfrac", "ppo/val/var_explained")  # single seeds are far from normal: shown, not judged
+FALSE_ALARMS_MAIN, FALSE_ALARMS_OTHER = 0.025, 0.015  # with `plainly_broken`, under 5% in all
+FLOOR = 0.01  # of a curve's range: smaller differences never count
+SETTLED_POINTS = 7  # of the published curves: 350 updates
+TIMING_ERROR = 3  # updates, in curves read from a figure
+
+
+@dataclass
+class Verdict:
+    metric: str
+    outcome: str  # "match", "regression" or "not judged"
+    reason: str
+
+
+def judge(bands: dict[str, Band], ours: dict[str, np.ndarray]) -> list[Verdict]:
+    """`ours`: by metric, (seeds, steps of its band), NaN where a run has not arrived."""
+    others = sum(metric not in MAIN + TOO_SPIKY and band.std is not None for metric, band in bands.items())
+    verdicts = []
+    for metric, band in bands.items():
+        budget = FALSE_ALARMS_MAIN / len(MAIN) if metric in MAIN else FALSE_ALARMS_OTHER / max(1, others)
+        verdicts.append(judge_metric(metric, band, ours.get(metric), budget / (len(PHASES) - 1)))
+    return verdicts
+
+
+def judge_metric(metric: str, band: Band, ours: np.ndarray | None, alpha: float) -> Verdict:
+    if ours is None or not np.isfinite(ours).any():
+        return Verdict(metric, "not judged", "no run has got this far")
+    if metric in TOO_SPIKY:
+        return Verdict(metric, "not judged", "too spiky from seed to seed")
+    if problem := plainly_broken(metric, band, ours):
+        return Verdict(metric, "regression", problem)
+    edges = np.array(PHASES) * band.total_steps
+    found = [compare_phase(band, ours, (band.steps >= a) & (band.steps < b), alpha) for a, b in pairwise(edges)]
+    share, words = max(filter(None, found))
+    if band.std is None and (share > 1 or band.published):
+        return Verdict(metric, "not judged", "the reference's spread over seeds is unknown")
+    return Verdict(metric, "match" if share <= 1 else "regression", words)
+
+
+def compare_phase(band: Band, ours: np.ndarray, points: np.ndarray, alpha: float) -> tuple[float, str] | None:
+    """Student's test of the phase's mean: the difference as a share of what is allowed, and the same in words."""
+    ours = ours[np.isfinite(ours[:, points]).any(1)]  # the runs that have entered the phase
+    points = points & np.isfinite(ours).all(0)
+    if not len(ours) or not points.any():
+        return None
+    actual, expected, seeds = ours[:, points].mean(), band.mean[points].mean(), len(ours)
+    allowed = FLOOR * np.ptp(band.mean) + 1e-4 * abs(expected) + 1e-9
+    if band.published:
+        allowed += TIMING_ERROR * abs(np.gradient(band.mean, band.steps)[points]).mean()
+    if band.std is not None:
+        # The spread at single steps: that of a mean over steps can only be smaller, however they are correlated.
+        variance, freedom = (band.std[points] ** 2).mean(), band.seeds - 1
+        if band.seeds < 5:  # too few to know the spread by themselves
+            variance = (freedom * variance + seeds * ours[:, points].var(0).mean()) / (freedom + seeds - 1)
+            freedom += seeds - 1
+        allowed += student.isf(alpha / 2, freedom) * math.sqrt(variance * (1 / seeds + 1 / band.seeds))
+    first, last = band.steps[points][[0, -1]]
+    return abs(
+        actual - expected
+    ) / allowed, f"steps {first:.0f}-{last:.0f}: {actual:.3g}, expected {expected:.3g} +- {allowed:.2g}"
+
+
+def plainly_broken(metric: str, band: Band, ours: np.ndarray) -> str | None:
+    """With one seed the band is wide enough to hide a run that learns nothing, or a controller that is stuck."""
+    lengths = np.isfinite(ours).sum(1)
+    ours = ours[lengths == lengths.max(), : lengths.max()]  # the runs that have got furthest
+    expected = band.mean[: ours.shape[1]]
+    if (
+        metric == "objective/kl_coef"
+        and np.ptp(expected) > 1e-3 * expected[0]
+        and np.ptp(ours, axis=1).max() < 0.05 * np.ptp(expected)
+    ):
+        return "it does not move, and the reference's does"
+    settled = band.steps[: len(expected)] >= PHASES[-2] * band.total_steps
+    if metric == "objective/kl" and band.published and settled.sum() >= SETTLED_POINTS:
+        # Some seeds oscillate about the target, which widens the band but leaves their mean where it was.
+        actual, target = ours[:, settled].mean(), expected[settled].mean()
+        if band.std is not None and abs(actual / target - 1) > 0.25:
+            return f"it settles at {actual:.1f}, and the reference's at {target:.1f}"
+    if metric == "objective/score" and band.std is not None:
+        late = slice(len(expected) * 3 // 4, len(expected))
+        rise, expected_rise = ours[:, late].mean() - ours[:, 0].mean(), expected[late].mean() - expected[0]
+        noise = math.hypot(band.std[late].mean(), 0 if band.published else band.std[0]) / math.sqrt(len(ours))
+        if expected_rise > 3 * noise * math.sqrt(max(1, 5 / band.seeds)) and rise < 0.1 * expected_rise:
+            return f"it rises by {rise:.2f}, and the reference's by {expected_rise:.2f}"
+    return None

@@ -1,0 +1,125 @@
+"""launch.py, the bridge to openrlbenchmark, the experiments' figures, and speed.py."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import first_update
+import launch
+import mock_sentiment
+import pytest
+import speed
+import to_openrlbenchmark
+import torch
+from processes import run_python
+from test_resume import interrupt
+from toys import ROOT, assert_same_stage, make_labels, write_jsonl
+from transformers import GPT2Config
+
+from lm_human_preference_details.checks import UserError
+
+# Stand-ins that do SLURM's work at once, on this machine.
+FAKE_SLURM = {
+    "scontrol": "echo 127.0.0.1",
+    "srun": 'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@"; wait',
+    "sbatch": """echo "$*" >> sbatch_calls
+if [[ $* == *--wrap* ]]; then bash -c "${@: -1}"
+else SLURM_ARRAY_TASK_ID=0 SLURM_JOB_ID=$$ bash "${@: -1}"; fi >> log 2>&1
+echo '77;cluster'""",
+}
+
+
+def test_the_default_is_the_full_reproduction(capsys):
+    assert launch.main(["--num-processes", "8", "--dry-run"]) == 0
+    commands = capsys.readouterr().out.splitlines()
+    assert len(set(commands)) == 21 and "report.py" in commands[-1]
+    assert (
+        all("--nproc_per_node=8" in command for command in commands[:-1]) and "descriptiveness-seed10" in commands[-2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--num-processes", "3"], "cannot share"),
+        (["--nodes", "2"], "needs --slurm"),
+        (["--", "--seed=3"], "Use --presets"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_refused(argv, message):
+    with pytest.raises(UserError, match=message):
+        launch.main(["--dry-run", *argv])
+
+
+def test_a_launch_continues_what_was_interrupted_and_reports(toy, tmp_path, capfd):
+    toy.train("both", tmp_path / "before")
+    interrupt(toy, "both", tmp_path / "after/sentiment-seed1", at_step=2, save_interval=..., reward__save_interval=1)
+    argv = ["--presets", "sentiment", "--seeds", "1", "--output", "after", "--baseline", "before"]
+    assert launch.main([*argv, "--", *toy.flags("both", ...)]) == 0
+    assert "Continuing after step 2" in capfd.readouterr().out
+    assert "## sentiment: match" in (tmp_path / "after/report/report.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_slurm_array_on_two_nodes(toy, tmp_path, monkeypatch):
+    for name, script in FAKE_SLURM.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    toy.train("both", tmp_path / "before")
+    argv = ["--presets", "sentiment", "--seeds", "1", "--output", "my runs", "--baseline", "before"]
+    assert (
+        launch.main([*argv, "--slurm", "--nodes", "2", "--sbatch-options=--time 5", "--", *toy.flags("both", ...)]) == 0
+    )
+    assert "on 2 processes" in (tmp_path / "log").read_text()
+    assert "--time 5 --dependency=afterany:77 " in (tmp_path / "sbatch_calls").read_text()
+    assert_same_stage(tmp_path / "my runs/sentiment-seed1/policy", tmp_path / "before/policy")
+    assert "## sentiment: match" in (tmp_path / "my runs/report/report.md").read_text()
+
+
+def test_the_documented_openrlbenchmark_command_plots_our_runs(toy, tmp_path):
+    package = pytest.importorskip("openrlbenchmark")
+    for task in ("sentiment", "descriptiveness"):
+        (tmp_path / task).mkdir()
+        labels = write_jsonl(Path(task, "offline_5k.json"), make_labels(8))
+        toy.train("both", tmp_path / "runs" / task, reward__label_dataset=labels)
+    documented = re.search(r"python (-m openrlbenchmark.*?)\n```", (ROOT / "docs/benchmark.md").read_text(), re.S)[1]
+    entity = f"test{os.getpid()}"
+    try:
+        to_openrlbenchmark.main(to_openrlbenchmark.Args([tmp_path / "runs"], entity))
+        output = run_python(
+            shlex.split(documented.replace("\\\n", "").replace("we=local", f"we={entity}")), env={"MPLBACKEND": "agg"}
+        )
+    finally:
+        shutil.rmtree(Path(package.__path__[0], "dataset", entity), ignore_errors=True)
+    assert "has 1 runs" in output and "has 0 runs" not in output and list(tmp_path.rglob("compare.png"))
+
+
+@pytest.mark.parametrize("script", [mock_sentiment, first_update])
+def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path):
+    script.main(script.Args(redraw=True, figure=tmp_path / "figure.png"))
+    assert (tmp_path / "figure.png").stat().st_size > 10_000
+
+
+def test_the_frontier_of_a_normal_reward_is_the_known_one():
+    points = list(mock_sentiment.frontier(torch.randn(200, 2000, generator=torch.Generator().manual_seed(0))))
+    assert 1.5 < points[-1][0] < 4  # it stops well short of log(2000)
+    assert all(gain == pytest.approx((2 * kl) ** 0.5, abs=0.06) for kl, gain in points)
+
+
+def test_the_floor_of_the_benchmark_s_update():
+    assert speed.necessary_flops(GPT2Config(), [50] * 16, epochs=4) == pytest.approx(3.4e12, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_speed_benchmark_runs_with_no_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    flags = "--random-weights --num-layers 1 --batch-size 2 --num-labels 2 --repeats 1 --parts ppo reward --no-peers"
+    assert os.system(shlex.join([sys.executable, speed.__file__, *flags.split(), "--json", "speed.json"])) == 0
+    figures = json.loads((tmp_path / "speed.json").read_text())
+    assert 0 < figures["ppo_share_of_floor"] < 1 < figures["reward_speedup_best_of_4"] and figures["ppo_peak_gb"] > 0.5
+    assert figures["ppo_speedup_vs_trl"] is None and figures["ppo_phase_seconds"]["adam"] > 0
