@@ -117,7 +117,7 @@ def published_bands(task: str, policy_steps: int, reward_steps: int, file: str =
 
 def baseline_bands(baseline: list[Logged]) -> dict[str, Band]:
     """The metrics that the published reference has, as far as all the baseline's runs have got."""
-    bands = {}
+    bands: dict[str, Band] = {}
     for metric in published_bands("sentiment", 0, 0):
         if all(metric in run.values for run in baseline):
             total = baseline[0].total_steps(metric)

@@ -1,5 +1,6 @@
 """How the scripts speak: notes once for all processes, and a user's mistake as one plain message."""
 
+import io
 import os
 import sys
 import time
@@ -42,6 +43,8 @@ def flag(option: str) -> str:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Around a script: end a user's mistake, or Ctrl-C, with one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a character of a path or a sample
     try:
         yield
     except UserError as error:

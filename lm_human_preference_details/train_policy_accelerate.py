@@ -441,7 +441,7 @@ def truncate_responses(responses: Tensor, task: Task) -> tuple[Tensor, Tensor]:
         return responses, torch.ones_like(responses[:, 0], dtype=torch.bool)
     # Detail 19: score a response only up to its first full stop from index `truncate_after` on, as the labellers
     # saw it. KL, values and losses still cover all R tokens. Original: lm_tasks.py:39-50.
-    ends = responses == task.truncate_token
+    ends = responses == int(task.truncate_token)
     ends[:, : task.truncate_after] = False
     after_the_end = ends.cumsum(1) > ends.long()
     return responses.masked_fill(after_the_end, PAD), ends.any(1)
@@ -474,14 +474,11 @@ class Scorer:
 
 def classifier_scores(classifier: Any, tokenizer: Any, texts: list[str]) -> Tensor:
     """Optional: any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
-    logits = torch.cat(
-        [classifier(**batch).logits for batch in data.classifier_batches(classifier, tokenizer, texts)]
-    ).float()
-    return (
-        logits[:, 1] - logits[:, 0]
-        if logits.shape[1] == 2
-        else logits[:, 0] + getattr(classifier.config, "score_offset", 0)
-    )
+    batches = data.classifier_batches(classifier, tokenizer, texts)
+    logits = torch.cat([classifier(**batch).logits for batch in batches]).float()
+    if logits.shape[1] == 2:
+        return logits[:, 1] - logits[:, 0]
+    return logits[:, 0] + getattr(classifier.config, "score_offset", 0)
 
 
 def score_responses(scorer: Scorer, queries: Tensor, responses: Tensor, task: Task) -> Tensor:
@@ -577,22 +574,23 @@ def backward_loss(
 ) -> dict[str, Tensor]:
     """Accumulate this process's part of the gradient of the mean loss. Returns each shard's statistics, (S,)."""
     M, S, _ = returns.shape
-    batch = Rollout(*(tensor.flatten(0, 1) for tensor in vars(minibatch).values()))  # (M, S, ...) -> (M * S, ...)
-    targets = torch.stack([advantages, returns]).flatten(1, 2)  # (2, M * S, R)
+    stats = {}
+    stats["ppo/returns/var"], stats["ppo/returns/mean"] = torch.var_mean(returns, dim=(0, 2), correction=0)
+    stats["ppo/val/var"], stats["ppo/val/mean"] = torch.var_mean(minibatch.values, dim=(0, 2), correction=0)
+    # Shards matter no more from here on: (M, S, ...) -> (M * S, ...)
+    batch = Rollout(*(tensor.flatten(0, 1) for tensor in vars(minibatch).values()))
+    advantages, returns = advantages.flatten(0, 1), returns.flatten(0, 1)
     episode_stats: dict[str, Tensor] = defaultdict(lambda: returns.new_zeros(M * S))
     for rows, contexts in micro_batches(batch.contexts, args.ppo.micro_batch_size, accelerator):
         old = batch[rows]
         logprobs, distributions, hidden = read_responses(policy.lm, contexts, old.responses, args.task.temperature)
-        loss, token_stats = ppo_loss(logprobs, policy.values(hidden), old, targets[0, rows], targets[1, rows], args.ppo)
+        loss, token_stats = ppo_loss(logprobs, policy.values(hidden), old, advantages[rows], returns[rows], args.ppo)
         (loss.mean(1).sum() / (M * S)).backward()
         with torch.no_grad():
             token_stats["ppo/policy/entropy"] = -distributions.exp().mul_(distributions).sum(2)
             for name, stat in token_stats.items():
                 episode_stats[name][rows] = stat.float().mean(1)
-    stats = {name: accelerator.reduce(stat, "sum").view(M, S).mean(0) for name, stat in episode_stats.items()}
-    stats["ppo/returns/var"], stats["ppo/returns/mean"] = torch.var_mean(returns, dim=(0, 2), correction=0)
-    stats["ppo/val/var"], stats["ppo/val/mean"] = torch.var_mean(minibatch.values, dim=(0, 2), correction=0)
-    return stats
+    return stats | {name: accelerator.reduce(stat, "sum").view(M, S).mean(0) for name, stat in episode_stats.items()}
 
 
 # ---- 4. Steer the KL, and report ----

@@ -54,7 +54,7 @@ def load_tokenizer(name: str) -> Any:
 def load_base_model_parts(name: str) -> tuple[Any, Any]:
     """The config and tokenizer of a base model, as far as they can be judged without its weights."""
     config = load_config(name)
-    kinds = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
+    kinds: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
     stock = all(type(config) in kind for kind in kinds) and not config.is_encoder_decoder
     if not stock or "position_ids" not in inspect.signature(kinds[0][type(config)].forward).parameters:
         raise UserError(f"--base-model {name} is a {config.model_type} model, which is not supported. {SUPPORTED}")

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from lm_human_preference_details.data import books, cleaning, layouts, records, sources
+from lm_human_preference_details.data.decoding import open_text
 from lm_human_preference_details.data.labels import labels_in
 from lm_human_preference_details.data.tokens import Passage, chars_for, tokenize
 from lm_human_preference_details.messages import UserError, brief, say
@@ -80,9 +82,9 @@ def is_header(names: Collection[str]) -> bool:
     return bool(layouts.layouts_of(names)) or any(name in FIELDS for name in names)
 
 
-def is_label_table(path: Any) -> bool:
+def is_label_table(path: Path) -> bool:
     """A spreadsheet saves "Unicode text" as a table in a .txt file."""
-    with records.open_text(path) as file:
+    with open_text(path) as file:
         return bool(layouts.layouts_of([records.field_name(name) for name in file.readline(4096).rstrip().split("\t")]))
 
 

@@ -218,6 +218,8 @@ def read_table(path: Path, file: TextIO, is_header: HeaderTest) -> Iterator[Reco
     for name in filter(None, names):
         if names.count(name) > 1 and not is_header([other for other in names if other != name]):
             raise UserError(f"{path}, line {index + 1}: the header has two columns named {name!r}. Keep one.")
+    if len(names) > 1 and f"{delimiter} " in top[index]:
+        say(f"{path}: the header has spaces after {delimiter!r}. In the rows, such a space is kept as part of the text")
     # With one column, a comma in a row separates nothing: it belongs to the text.
     reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter if len(names) > 1 else "\0", strict=True)
     number, passed_over, where = 1, index, f"{path}, record 1 (line {index + 2})"

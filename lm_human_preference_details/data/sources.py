@@ -64,8 +64,8 @@ def files_in(folder: Path) -> list[Path]:
     files = [p for p in paths if suffix_of(p) in SUFFIXES and not re.match(r"(?i)readme|licen[cs]e", p.name)]
     if not files:
         raise UserError(f"{folder}: no data files in this folder. Their names must end in {', '.join(SUFFIXES)}.")
-    if others := [path.name for path in paths if path not in set(files)]:
-        say(f"{folder}: passed over {len(others)} files that are not data, such as {others[0]}")
+    if others := sorted(set(paths) - set(files)):
+        say(f"{folder}: passed over {len(others)} files that are not data, such as {others[0].name}")
     return files
 
 

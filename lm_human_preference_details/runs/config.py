@@ -22,7 +22,7 @@ FREE_OPTIONS = {
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"ppo": {"lr": 1}} -> {"ppo.lr": 1}"""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

@@ -64,9 +64,7 @@ def printable(value: object) -> Text:
     """A model's text is shown, never obeyed: no markup, and control characters spelled out."""
     text = f"{value:.2f}" if isinstance(value, float) else str(value)
     text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return Text(text.encode(encoding, "replace").decode(encoding))
+    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text))
 
 
 def show_table(title: str, rows: Sequence[dict[str, Any]]) -> None:
