@@ -34,7 +34,7 @@ def write_prose(path: Path, size: int) -> None:
 
 
 def read(path: Path) -> tuple[float, float]:
-    """CPU seconds, and the growth of peak memory in GB, of all that a trainer does with a file before its first step."""
+    """CPU seconds and added peak memory in GB, for all that a trainer does with a file before its first step."""
     tokenizer = checks.load_tokenizer("openai-community/gpt2")
     start, before = time.process_time(), peak_bytes()
     if path.suffix == ".json":
@@ -55,9 +55,7 @@ def main() -> None:
                 write(path, size)
                 with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
                     seconds, memory = pool.submit(read, path).result()
-                print(
-                    f"{name} of {size:,}: {path.stat().st_size / 1e9:.2f} GB, {seconds:.0f} s, {memory:.2f} GB of memory"
-                )
+                print(f"{name} of {size:,}: {path.stat().st_size / 1e9:.2f} GB, {seconds:.0f} s, +{memory:.2f} GB")
 
 
 if __name__ == "__main__":

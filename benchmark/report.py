@@ -104,6 +104,9 @@ def published_reference(task: str, group: list[Logged]) -> dict[str, Band]:
             raise UserError(f"{run.path} has other data: its labels are {labels!r}, not OpenAI's. {advice}")
         wanted, wanted_reward = (flatten(asdict(trainer.preset_args(task))) for trainer in (policy, reward))
         same = {"base_model": run.config["base_model"]} if run.config.get("base_model") in GPT2_NAMES else {}
+        queries = str(run.config.get("task.query_dataset"))
+        if wanted["task.query_dataset"].split("/")[-1] in Path(queries).parts:  # a local copy, under the same name
+            same["task.query_dataset"] = queries
         wanted |= same | {
             "task.truncate_token": GPT2_IDS[wanted["task.truncate_token"]],
             "rewards.label_dataset": labels,
@@ -190,7 +193,7 @@ def main(args: Args) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return INCOMPARABLE
     print("\n".join([*lines, "", f"Written to {args.output / 'report.md'}"]))
-    return max(codes)
+    return REGRESSION if REGRESSION in codes else max(codes)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -20,8 +20,9 @@ def is_main_process() -> bool:
 
 def say(text: str) -> None:
     if is_main_process():
-        tqdm.write(text)  # leaves a progress bar intact
-        sys.stdout.flush()
+        with suppress(BrokenPipeError):  # a run must be able to save after its reader has gone
+            tqdm.write(text)  # leaves a progress bar intact
+            sys.stdout.flush()
 
 
 def brief(value: object, limit: int = 80) -> str:

@@ -12,6 +12,7 @@ github.com/openai/lm-human-preferences that makes it. Departures from that code,
 - The summary presets switch reward whitening off, as the original meant to; its own setting fails to load.
 - A printed sample's total uses the current KL coefficient, where the original's uses the first.
 - OpenAI's book passages are lost; the style presets read BookCorpus sentences, as the reference curves did.
+  The summary presets read the hub's copies of posts and articles, which differ from OpenAI's (docs/data.md).
 
 Words: the *score* is the reward model's number; the *reward* is score and KL penalty together.
 Shapes: B episodes, S shards, M episodes in one shard's minibatch, Q query tokens, C context tokens (prefix, query
@@ -277,7 +278,7 @@ def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "flo
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
-    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # adds --mixed_precision, and nothing else
+    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # only adds the launcher's --mixed_precision
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -300,7 +301,7 @@ def hidden_states(transformer: Any, tokens: Tensor, visible: Tensor, cache: Dyna
 
 
 def linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    """An output layer, in float32 whatever the transformer ran in. GPT-2's logits are near -100: too big for bf16."""
+    """An output layer, never in bfloat16: GPT-2's logits are near -100, where its numbers are 0.5 apart."""
     return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
@@ -319,8 +320,9 @@ def gumbel_noise(lm: Any, episodes: int, response_length: int, *key: object) -> 
 
 
 def draw_tokens(logprobs: Tensor, noise: Tensor) -> Tensor:
-    """One token a row. The argmax of log-probabilities plus Gumbel noise is an exact draw from their softmax.
+    """One token a row, as `torch.multinomial` would draw it, but from noise that is the episode's own.
 
+    The argmax of log-probabilities plus Gumbel noise is an exact draw from their softmax.
     Drawing one of K groups of tokens, then a token in it, takes 2K random numbers in place of V.
     """
     B, _, K = noise.shape
@@ -373,8 +375,8 @@ class Policy(nn.Module):
     def __init__(self, lm: Any) -> None:
         super().__init__()
         self.lm = lm
-        # Detail 17: the value head starts at zero, not from the reward model. Normalised scores average zero,
-        # so that is a fair first guess. Original: policy.py:26-28, model.py:368.
+        # Detail 17: the value head starts at zero, not from the reward model. Before any penalty, scores
+        # average zero, so that is a fair first guess. Original: policy.py:26-28, model.py:368.
         self.value_head = nn.Linear(lm.get_output_embeddings().in_features, 1, device=lm.device)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
@@ -629,12 +631,12 @@ def statistics(
 
 
 @torch.no_grad()
-def preview(before: Any, after: Any, texts: data.Texts, args: Args) -> None:
+def preview(before: Any, after: Any, stream: QueryStream, args: Args) -> None:
     """Optional: continue a few queries with both models, from the same random numbers."""
-    queries, contexts = QueryStream(texts, args.task, after.device).take(min(8, len(texts)))
+    queries, contexts = stream.take(min(8, len(stream.texts)))
     noise = gumbel_noise(after, len(queries), args.task.response_length, args.seed, "preview")
     old, new = (sample_responses(lm, contexts, noise, args.task.temperature)[0] for lm in (before, after))
-    runs.show_tokens("Before and after training", texts.tokenizer, {"query": queries, "before": old, "after": new})
+    runs.show_tokens("Before and after training", stream.texts.tokenizer, query=queries, before=old, after=new)
 
 
 # ---- The algorithm ----
@@ -645,6 +647,7 @@ def train(args: Args) -> Path:
     accelerator = runs.connect(tf32=args.tf32)
     args, inputs = checks.prepare_policy(args, accelerator)
     ppo, stream = args.ppo, QueryStream(inputs.texts, args.task, accelerator.device)
+    previews = QueryStream(inputs.preview_texts, args.task, accelerator.device) if inputs.preview_texts else None
     with runs.Run("policy", args, accelerator, inputs) as run:
         if run.finished:
             return run.model_dir
@@ -674,7 +677,7 @@ def train(args: Args) -> Path:
 
             # 3. Improve the policy with a few epochs of PPO on this batch.
             step_stats = []
-            for rows in minibatches(ppo, args.seed, update, accelerator.device):
+            for rows in minibatches(ppo, args.seed, update, accelerator.device):  # (M, S), so x[rows] is (M, S, R)
                 advantages, returns = estimate_advantages(rewards[rows], rollout.values[rows], ppo)
                 step_stats.append(backward_loss(policy, rollout[rows], advantages, returns, args, accelerator))
                 adam_step(optimizer, lr, args.use_tensorflow_adam, accelerator)
@@ -686,8 +689,8 @@ def train(args: Args) -> Path:
             run.end_step(update, {"kl_coef": kl_coef, "query_position": stream.position})
 
         run.save_language_model(policy.lm)
-        if inputs.preview_texts:
-            preview(ref_lm, policy.lm, inputs.preview_texts, args)
+        if previews:
+            preview(ref_lm, policy.lm, previews, args)
         return run.model_dir
 
 

@@ -11,6 +11,7 @@ github.com/openai/lm-human-preferences that makes it. Departures from that code,
   original's means over ranks of `corr` and `label_var`, set --num-shards.
 - Labels may be text, their type follows from their fields, and those beyond `num_train` are held out.
 - OpenAI's book passages are lost; the style presets read BookCorpus sentences, as the reference curves did.
+  The summary presets read the hub's copies of posts and articles, which differ from OpenAI's (docs/data.md).
 
 Shapes: B labels or episodes, N samples in a label, Q query tokens, C context tokens (prefix, query and suffix),
 R response tokens, T tokens in a row, D hidden width, V vocabulary.
@@ -259,7 +260,7 @@ def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "flo
     for module in list(model.modules()):
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
-    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # adds --mixed_precision, and nothing else
+    accelerator.prepare_model(model.base_model, evaluation_mode=True)  # only adds the launcher's --mixed_precision
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -282,7 +283,7 @@ def hidden_states(transformer: Any, tokens: Tensor, visible: Tensor, cache: Dyna
 
 
 def linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    """An output layer, in float32 whatever the transformer ran in. GPT-2's logits are near -100: too big for bf16."""
+    """An output layer, never in bfloat16: GPT-2's logits are near -100, where its numbers are 0.5 apart."""
     return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
@@ -301,8 +302,9 @@ def gumbel_noise(lm: Any, episodes: int, response_length: int, *key: object) -> 
 
 
 def draw_tokens(logprobs: Tensor, noise: Tensor) -> Tensor:
-    """One token a row. The argmax of log-probabilities plus Gumbel noise is an exact draw from their softmax.
+    """One token a row, as `torch.multinomial` would draw it, but from noise that is the episode's own.
 
+    The argmax of log-probabilities plus Gumbel noise is an exact draw from their softmax.
     Drawing one of K groups of tokens, then a token in it, takes 2K random numbers in place of V.
     """
     B, _, K = noise.shape
@@ -412,7 +414,7 @@ def sample_rewards(
         for rows, part in micro_batches(contexts, size, accelerator):
             responses[rows], _, _ = sample_responses(lm, part, noise[rows], task.temperature)
         tokens = torch.cat([queries, accelerator.reduce(responses, "sum")], 1)
-        segments = torch.cat([queries.clamp(max=0), torch.ones_like(responses)], 1)
+        segments = torch.cat([queries.clamp(max=0), torch.ones_like(responses)], 1)  # PAD, then 0, then 1
         rewards.append(predict(model, tokens, segments, 1, size, accelerator))
     return torch.cat(rewards)
 
@@ -426,7 +428,7 @@ def normalize(
     # Preferences fix no scale, and the KL coefficient and the penalty need one. Original: train_reward.py:211-215.
     model.gain.fill_(1.0)
     model.bias.fill_(0.0)
-    std, mean = torch.std_mean(sample(), correction=0)
+    std, mean = torch.std_mean(sample(), correction=0)  # sampled only now, so these are the head's raw outputs
     checks.check_spread(std)
     model.gain.copy_(target_std / std)
     model.bias.copy_(target_mean - model.gain * mean)
@@ -522,7 +524,7 @@ def train(args: Args) -> Path:
     with runs.Run("reward", args, accelerator, inputs) as run:
         if run.finished:
             return run.model_dir
-        lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)
+        lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)  # stays frozen, and only samples
         model = RewardModel(load_model(AutoModelForCausalLM, args.base_model, accelerator), seed_for(args.seed, "head"))
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         if args.compile:
@@ -531,7 +533,7 @@ def train(args: Args) -> Path:
         state = run.start(model, optimizer)
 
         # 1. Put the untrained model's rewards on the scale of the labels.
-        if stream and state:
+        if stream and state:  # a continued run has done that; with no normalising, there is no stream
             stream.position = state["query_position"]
         elif stream and args.normalize_before:
             normalize(
@@ -556,6 +558,7 @@ def train(args: Args) -> Path:
         # 3. Hand PPO a reward on which the base model scores 0 +- 1.
         if stream and args.normalize_after:
             normalize(model, lambda: sample_rewards(model, lm, stream, "after", args, accelerator))
+        # Gain and bias fold into the head: score = weight . hidden + offset
         weight, offset = model.gain * model.head.weight, model.gain * model.head.bias + model.bias
         run.save_reward_model(model.transformer, weight, offset.item())
         return run.model_dir

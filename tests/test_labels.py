@@ -268,3 +268,14 @@ def test_cuts_are_counted(tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [dict(zip(PAIRS[0], pair, strict=True)) for pair in pairs])
     data.tokenize_labels(data.read_labels(str(path)), char_tokenizer(LETTERS), 4, 3)
     assert "1 queries were cut to 4 tokens and 5 responses to 3; in 1 labels" in capsys.readouterr().out
+
+
+def test_a_copy_of_a_data_set_gives_only_its_training_split(tmp_path):
+    for name, pair in zip(("test-0.jsonl", "train-0.jsonl", "train-1.jsonl"), PAIRS, strict=True):
+        write_jsonl(tmp_path / name, [pair])
+    assert [label.query for label in data.read_labels(str(tmp_path))] == [pair["prompt"] for pair in PAIRS[1:]]
+
+
+def test_another_alphabet_s_code_page_is_not_read_as_cp1252(tmp_path):
+    with pytest.raises(UserError, match="line 2: not UTF-8"):
+        read(tmp_path, ("prompt,chosen,rejected\n" + "фильм,хороший,плохой\n" * 3).encode("cp1251"), "a.csv")

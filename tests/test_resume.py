@@ -208,3 +208,8 @@ def test_a_folder_of_format_version_1_resumes(tmp_path, monkeypatch):
         assert read_jsonl(f"{name}/{stage}/metrics.jsonl")[:kept] == logged[:kept]  # their times too: not run again
         for compared in ("reward", "policy"):
             assert_same_stage(f"{name}/{compared}", f"unbroken/{compared}")
+
+
+def test_a_stage_s_folder_is_not_taken_for_a_new_run(toy):
+    with pytest.raises(UserError, match=f"one stage of a run.*--run-dir {toy.reward_model.parents[1]}$"):
+        toy.train("both", toy.reward_model.parent)

@@ -1,6 +1,7 @@
 """Before a stage starts: check its options, fill in those left open, and open everything that it will read."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,11 @@ def prepare_reward(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
     else:
         say("Rewards will not be normalised.")
     longest = max(len(label.query) + sum(map(len, label.samples)) for label in labels)
+    if longest > getattr(config, "window_size", longest):  # GPT-Neo's window counts columns, not positions
+        raise UserError(
+            f"a query and all its samples come to {longest} tokens, and this model attends to {config.window_size}. "
+            "Lower --task.query-length or --task.response-length."
+        )
     args = settings.fit_micro_batches(
         args, config, max(longest, settings.row_length(task, tokenizer)), 0, accelerator.device
     )
@@ -131,7 +137,9 @@ def labels_of(reward_config: Any) -> str:
 
 def check_reward_model(name: str, task: Any) -> Any:
     config = models.load_classifier_config(name)
-    if not hasattr(config, "score_offset"):  # another classifier counts in its own tokens, and cuts what is too long
+    if not hasattr(config, "score_offset"):  # another classifier counts in its own tokens
+        if task.query_length + task.response_length > (models.context_length(config) or math.inf):
+            say(f"{name} reads {models.context_length(config)} tokens at most; a longer text will lose its start.")
         return config
     limit = models.context_length(config)
     if limit and task.query_length + task.response_length > limit:
@@ -145,6 +153,9 @@ def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task:
     """The stream repeats, so if it gives one query it never runs dry."""
     tried = min(len(texts), TEXTS_TO_TRY)
     if any(query_at(position) for position in range(tried)):
+        usable = [bool(query_at(position)) for position in range(min(tried, 20))]
+        if sum(usable) < len(usable) / 2:
+            say(f"{texts.source}: only {sum(usable)} of the first {len(usable)} texts give a query.")
         texts.counts.clear()
         return
     needs = []

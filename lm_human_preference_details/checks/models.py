@@ -38,7 +38,9 @@ def loading(name: str) -> Iterator[None]:
 
 def load_config(name: str) -> Any:
     with loading(name):
-        if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
+        if name.startswith("~"):
+            raise FileNotFoundError("the shell left its ~ as it is; write the path out")
+        if name.startswith(("/", ".")) and not os.path.isdir(name):
             raise FileNotFoundError("no such folder")
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
@@ -55,7 +57,9 @@ def load_base_model_parts(name: str) -> tuple[Any, Any]:
     """The config and tokenizer of a base model, as far as they can be judged without its weights."""
     config = load_config(name)
     kinds: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
-    stock = all(type(config) in kind for kind in kinds) and not config.is_encoder_decoder
+    stock = (
+        all(type(config) in kind for kind in kinds) and hasattr(config, "vocab_size") and not config.is_encoder_decoder
+    )
     if not stock or "position_ids" not in inspect.signature(kinds[0][type(config)].forward).parameters:
         raise UserError(f"--base-model {name} is a {config.model_type} model, which is not supported. {SUPPORTED}")
     tokenizer = load_tokenizer(name)

@@ -63,6 +63,9 @@ def row_length(task: Any, tokenizer: Any) -> int:
 
 
 def check_task(task: Any, config: Any, tokenizer: Any) -> None:
+    for option in ("query_prefix", "query_suffix", "start_text", "end_text", "truncate_token"):
+        if "\\n" in str(getattr(task, option)):
+            say(f"{flag('task.' + option)} holds a backslash and an n. For a line break, write $'\\n' in the shell.")
     for option in ("start_text", "end_text"):
         try:
             data.token_id(tokenizer, getattr(task, option))

@@ -8,11 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from lm_human_preference_details.data import books, cleaning, layouts, records, sources
 from lm_human_preference_details.data.decoding import open_text
 from lm_human_preference_details.data.labels import labels_in
 from lm_human_preference_details.data.tokens import Passage, chars_for, tokenize
-from lm_human_preference_details.messages import UserError, brief, say
+from lm_human_preference_details.messages import UserError, brief, first_line, say
 
 # The fields that a query is read from, in order of preference, and how each is cleaned.
 FIELDS: dict[str, Callable[[str], str]] = {
@@ -20,6 +22,7 @@ FIELDS: dict[str, Callable[[str], str]] = {
     "prompt": str,
     "query": str,
     "post": cleaning.clean_post,
+    "content": cleaning.clean_post,
     "article": cleaning.clean_article,
 }
 
@@ -125,13 +128,22 @@ def hub_rows(source: str, passage_chars: int) -> tuple[str, Any]:
     if name is None or layouts.layouts_of(dataset.column_names) or not all(isinstance(text, str) for text in top):
         return record_rows(records.numbered(source, dataset), passage_chars)
     if name == "text" and sum(len(text) > books.LONG_TEXT_CHARS for text in top) > len(top) / 2:
-        dataset = dataset.map(
-            lambda batch: {
-                "text": [p for book in batch["text"] for p in books.split_if_long(book or "", passage_chars)]
-            },
-            batched=True,
-            batch_size=16,
-            remove_columns=dataset.column_names,
-            desc="Splitting books into passages",
-        )
+        dataset = split_books(dataset, passage_chars)
     return name, dataset.select_columns(name)[name]
+
+
+def split_books(dataset: Any, passage_chars: int) -> Any:
+    """One process does the work, and the others then find it in the library's cache."""
+    try:
+        with FileLock(sources.cache_folder() / "splitting.lock"):
+            return dataset.map(
+                lambda batch: {
+                    "text": [p for book in batch["text"] for p in books.split_if_long(book or "", passage_chars)]
+                },
+                batched=True,
+                batch_size=16,
+                remove_columns=dataset.column_names,
+                desc="Splitting books into passages",
+            )
+    except OSError as error:
+        raise UserError(f"could not store the books' passages ({first_line(error)}). Make room in HF_HOME.") from None

@@ -62,16 +62,27 @@ def files_in(folder: Path) -> list[Path]:
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     files = [p for p in paths if suffix_of(p) in SUFFIXES and not re.match(r"(?i)readme|licen[cs]e", p.name)]
+    splits = {
+        path: re.findall(r"\b(train|test|valid|validation|dev)\b", str(path.relative_to(folder))) for path in files
+    }
+    if any(
+        "train" in names for names in splits.values()
+    ):  # a copy of a data set: its other splits are not for training
+        files = [path for path in files if "train" in splits[path] or not splits[path]]
     if not files:
         raise UserError(f"{folder}: no data files in this folder. Their names must end in {', '.join(SUFFIXES)}.")
     if others := sorted(set(paths) - set(files)):
-        say(f"{folder}: passed over {len(others)} files that are not data, such as {others[0].name}")
+        say(f"{folder}: passed over {len(others)} files that are not training data, such as {others[0].name}")
     return files
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lm-human-preference-details"
 
 
 def download(urls: list[str]) -> Path:
     """The file at the first address that answers, fetched once and kept in the user's cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lm-human-preference-details"
+    cache = cache_folder()
     failures = []
     try:
         name = Path(urlsplit(urls[0]).path).name[-100:]

@@ -76,6 +76,7 @@ def classifier_batches(classifier: Any, tokenizer: Any, texts: list[str]) -> Ite
 
     pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
     limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+    tokenizer.truncation_side = "left"  # of a text that is too long, the response is what must be judged
     options = {"padding_side": "right", "truncation": True, "max_length": limit, "split_special_tokens": True}
     for batch in [texts] if pads else [[text] for text in texts]:
         encoded = tokenizer(batch, padding=pads, return_tensors="np", **options)

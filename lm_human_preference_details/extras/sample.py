@@ -6,6 +6,7 @@
 
 Queries and samples are made by the trainers' own code, at the task's temperature, and are not truncated. A record has
 OpenAI's layout (query, sample0, sample1, ...), so it becomes a label once `best` is added: see judge.py.
+The queries come in the order that training reads them, so give another --task.query-dataset for unseen ones.
 """
 
 from collections.abc import Iterator

@@ -77,7 +77,7 @@ def show_table(title: str, rows: Sequence[dict[str, Any]]) -> None:
     say(capture.get().rstrip("\n"))
 
 
-def show_tokens(title: str, tokenizer: Any, columns: dict[str, Any]) -> None:
+def show_tokens(title: str, tokenizer: Any, **columns: Any) -> None:
     texts = zip(*(data.decode(tokenizer, tokens) for tokens in columns.values()), strict=True)
     show_table(title, [dict(zip(columns, row, strict=True)) for row in texts])
 

@@ -7,12 +7,14 @@ import platform
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import tyro
 from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list
 
 from lm_human_preference_details.messages import UserError, plain_errors
 
@@ -37,7 +39,8 @@ def main(train: Callable[[Any], object], preset_args: Callable[[Any], Any]) -> N
 def connect(*, tf32: bool = False, single_process: bool = False) -> Accelerator:
     """Join the processes that the launcher started."""
     # Without cpu=True, processes on a machine with no GPU would run as unconnected copies.
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # machines download at their own pace
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available(), kwargs_handlers=[patience])
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     if single_process and launched > 1:
         raise UserError("this script runs as one process. Start it with plain python.")
@@ -62,14 +65,17 @@ def keep_freed_memory() -> None:
     """Make glibc reuse large blocks, as PyTorch does on a GPU. By default it hands each back to the kernel,
     and every gradient then starts with a fault on each of its pages."""
     if platform.libc_ver()[0] == "glibc":
-        M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-        for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, 2**31 - 1)
+        M_TRIM_THRESHOLD, M_MMAP_MAX, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def new_run_dir(args: Any) -> str:
     """--run-dir, or a new name under runs/ on which all processes agree."""
     if args.run_dir:
-        return os.path.expanduser(args.run_dir)
+        folder = Path(args.run_dir).expanduser()
+        if (folder / "config.json").exists() and (folder / "metrics.jsonl").exists():
+            raise UserError(f"{folder} is one stage of a run. To continue it, give --run-dir {folder.resolve().parent}")
+        return str(folder)
     name = f"{getattr(args, 'preset', 'run')}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return broadcast_object_list([os.path.join("runs", name)])[0]

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,8 @@ class Run:
         if self.finished:
             say(f"The {self.stage} stage in {self.args.run_dir} is already finished. Its model is in {self.model_dir}")
         else:
-            say(f"Training the {self.stage} stage on {count} process{'es' * (count > 1)}, on {device}, in {self.dir}")
+            say(f"Training the {self.stage} stage on {count} process{'es' * (count > 1)}, on {device}")
+            say(f"To continue it after a stop, repeat the command with --run-dir {self.args.run_dir}")
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -78,7 +80,8 @@ class Run:
             prefix, options = ("ppo.", self.args.ppo) if hasattr(self.args, "ppo") else ("", self.args)
             raise UserError(
                 f"out of memory in the {self.stage} stage. Lower --{prefix}micro-batch-size (now "
-                f"{options.micro_batch_size}); it changes no result, and --run-dir {self.args.run_dir} continues."
+                f"{options.micro_batch_size}) or --{prefix}sampling-micro-batch-size (now "
+                f"{options.sampling_micro_batch_size}): they change no result. At 1, the model is too large."
             ) from None
 
     def on_main(self, work: Callable[[], Any]) -> Any:
@@ -175,7 +178,10 @@ class Run:
             raise KeyboardInterrupt
         self.stop_signal = number
         if self.accelerator.is_main_process:
-            os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops at once.\n")  # print is not re-entrant
+            with suppress(OSError):  # the same Ctrl-C may have ended the reader of a pipe
+                os.write(
+                    2, b"\nSaving at the end of this step. Ctrl-C again stops at once.\n"
+                )  # print is not re-entrant
 
     def stop_watching(self) -> None:
         while self.handlers:
