@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := lm_human_preference_details
-EXTRAS := dev,openrlbenchmark
+EXTRAS := dev,label,openrlbenchmark
 
 .PHONY: demo test test-slow lint
 

@@ -63,7 +63,7 @@ class HostWaits(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")
-        if name == "tensor" and args[0] == []:  # an empty cache: nothing is copied
+        if name == "tensor" and isinstance(args[0], list) and not args[0]:  # an empty cache: nothing is copied
             name = ""
         by_mask = name in ("__getitem__", "__setitem__") and getattr(args[1], "dtype", None) == torch.bool
         self.count += by_mask or name in (
