@@ -27,9 +27,8 @@ from speed_workload import RESPONSE_LENGTH, Workload, write_models
 from transformers import GPT2Config
 
 from lm_human_preference_details import checks, runs
-from lm_human_preference_details.checks.settings import fit_micro_batches
+from lm_human_preference_details.checks.settings import fit_micro_batch
 from lm_human_preference_details.messages import plain_errors
-from lm_human_preference_details.train_policy_accelerate import PPO
 
 Part = Literal["ppo", "memory", "reward"]
 
@@ -141,10 +140,8 @@ def measure(args: Args, folder: Path) -> dict[str, Any]:
     device = runs.connect(single_process=True).device
     with_trl = args.peers and importlib.util.find_spec("trl") is not None
     config = write_models(folder, args.random_weights, args.num_layers)
-    sizes = fit_micro_batches(
-        PPO(micro_batch_size=args.micro_batch_size), config, 64 + RESPONSE_LENGTH, RESPONSE_LENGTH, device
-    )
-    size = max(n for n in range(1, sizes.micro_batch_size + 1) if args.batch_size % n == 0)  # TRL needs a divisor
+    most = args.micro_batch_size or fit_micro_batch(config, 64 + RESPONSE_LENGTH, RESPONSE_LENGTH, device)
+    size = max(n for n in range(1, most + 1) if args.batch_size % n == 0)  # TRL needs a divisor
     workload = Workload(
         folder, args.batch_size, size, args.num_labels, args.repeats, args.bf16, args.tf32, args.compile
     )

@@ -65,7 +65,7 @@ def train(args: Args) -> Path:
     args = replace(args, run_dir=runs.new_run_dir(args))
     reward_args = train_reward.Args(**stage_args(args, args.reward))
     policy_args = train_policy.Args(**stage_args(args, args.policy))
-    if args.policy.rewards.trained_model:
+    if args.policy.rewards.trained_model or args.policy.rewards.function:
         raise checks.UserError(
             "this script trains its own reward model. To use another, run train_policy_accelerate.py."
         )

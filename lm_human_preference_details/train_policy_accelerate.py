@@ -22,8 +22,9 @@ and suffix), R response tokens, T tokens in a row, D hidden width, V vocabulary.
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -119,6 +120,8 @@ class Rewards:
 
     trained_model: str | None = None
     """a reward model's folder, or any classifier; None: this run's, else the newest under runs/ for the task"""
+    function: str | None = None
+    """module:name of a function from (query texts, response texts) to scores, in place of a reward model"""
     kl_coef: float = 0.15
     """beta, the weight of the KL penalty, at the start"""
     kl_target: float | None = 6.0
@@ -159,6 +162,10 @@ class PPO:
     """lambda, of generalised advantage estimation"""
     whiten_rewards: bool = True
     """scale the rewards of each minibatch to variance 1"""
+    ptx_coef: float = 0.0
+    """the weight of InstructGPT's pretraining loss"""
+    ptx_dataset: str | None = None
+    """the text for that loss"""
 
 
 @dataclass
@@ -169,6 +176,8 @@ class PolicyArgs:
     """updates between checkpoints"""
     use_tensorflow_adam: bool = True
     """Adam as in TensorFlow; otherwise as in PyTorch"""
+    num_frozen_layers: int = 0
+    """leave this many of the lowest layers, and the embeddings below them, as they are"""
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"
     """how the reference and reward models are held; bfloat16 halves their memory and adds noise to the KL"""
     save_rollouts: bool = False
@@ -366,6 +375,16 @@ def adam_step(optimizer: torch.optim.Adam, lr: float, tensorflow_style: bool, ac
     optimizer.zero_grad()
 
 
+def trainable_parameters(model: nn.Module, transformer: Any, num_frozen_layers: int) -> list[nn.Parameter]:
+    """Optional: all parameters but those of the transformer's embeddings and lowest layers."""
+    if num_frozen_layers:
+        layers = next(module for module in transformer.modules() if isinstance(module, nn.ModuleList))
+        embeddings = [module for module in transformer.modules() if isinstance(module, nn.Embedding)]
+        for module in [*embeddings, *layers[:num_frozen_layers]]:
+            module.requires_grad_(False)
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 # ---- 1. Answer a batch of queries ----
 
 
@@ -474,16 +493,9 @@ class Scorer:
         return self.accelerator.reduce(scores, "sum")
 
 
-def classifier_scores(classifier: Any, tokenizer: Any, texts: list[str]) -> Tensor:
-    """Optional: any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
-    batches = data.classifier_batches(classifier, tokenizer, texts)
-    logits = torch.cat([classifier(**batch).logits for batch in batches]).float()
-    if logits.shape[1] == 2:
-        return logits[:, 1] - logits[:, 0]
-    return logits[:, 0] + getattr(classifier.config, "score_offset", 0)
-
-
-def score_responses(scorer: Scorer, queries: Tensor, responses: Tensor, task: Task) -> Tensor:
+def score_responses(
+    scorer: Callable[[Tensor, Tensor], Tensor], queries: Tensor, responses: Tensor, task: Task
+) -> Tensor:
     truncated, ended = truncate_responses(responses, task)
     scores = scorer(queries, truncated)
     checks.check_finite("a score", scores)
@@ -630,9 +642,47 @@ def statistics(
     }
 
 
+# ---- Options that are off by default: skip these on a first reading ----
+
+
+def classifier_scores(classifier: Any, tokenizer: Any, texts: list[str]) -> Tensor:
+    """Any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
+    batches = data.classifier_batches(classifier, tokenizer, texts)
+    logits = torch.cat([classifier(**batch).logits for batch in batches]).float()
+    if logits.shape[1] == 2:
+        return logits[:, 1] - logits[:, 0]
+    return logits[:, 0] + getattr(classifier.config, "score_offset", 0)
+
+
+def function_scores(inputs: checks.Inputs, accelerator: Accelerator, queries: Tensor, responses: Tensor) -> Tensor:
+    """--rewards.function as the reward. Each process gives it its own episodes, as text. (B,)"""
+    scores = torch.zeros(len(queries), device=queries.device)
+    mine = slice(accelerator.process_index, None, accelerator.num_processes)
+    texts = [data.decode(inputs.tokenizer, tokens[mine]) for tokens in (queries, responses)]
+    scores[mine] = torch.tensor(checks.call_reward_function(inputs.reward_function, *texts), device=scores.device)
+    return accelerator.reduce(scores, "sum")
+
+
+def backward_pretraining_loss(
+    lm: Any, texts: data.Texts, step: tuple[int, int], args: Args, accelerator: Accelerator
+) -> Tensor:
+    """InstructGPT's PPO-ptx: also keep predicting ordinary text, as much of it as the minibatch has episodes."""
+    count, length = args.ppo.batch_size // args.ppo.nminibatches, args.task.query_length + args.task.response_length
+    chosen = np.random.default_rng(seed_for(args.seed, "ptx", *step)).integers(len(texts), size=count)
+    tokens = pad_left([texts[index][:length] or [PAD] for index in chosen.tolist()], lm.device)
+    predicted, total = (tokens[:, :-1] != PAD).sum().clamp(min=1), torch.zeros((), device=lm.device)
+    for _, part in micro_batches(tokens, args.ppo.micro_batch_size, accelerator):
+        hidden = hidden_states(lm.base_model, part, visible_tokens(part))[:, :-1]
+        logprobs = next_token_logprobs(lm, hidden, temperature=1.0).gather(2, part[:, 1:, None].clamp(min=0))
+        loss = -(logprobs.squeeze(2) * (part[:, :-1] != PAD)).sum() / predicted
+        (args.ppo.ptx_coef * loss).backward()
+        total += loss.detach()
+    return accelerator.reduce(total, "sum")
+
+
 @torch.no_grad()
 def preview(before: Any, after: Any, stream: QueryStream, args: Args) -> None:
-    """Optional: continue a few queries with both models, from the same random numbers."""
+    """Continue a few queries with both models, from the same random numbers."""
     queries, contexts = stream.take(min(8, len(stream.texts)))
     noise = gumbel_noise(after, len(queries), args.task.response_length, args.seed, "preview")
     old, new = (sample_responses(lm, contexts, noise, args.task.temperature)[0] for lm in (before, after))
@@ -653,8 +703,14 @@ def train(args: Args) -> Path:
             return run.model_dir
         policy = Policy(load_model(AutoModelForCausalLM, args.base_model, accelerator))
         ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
-        scorer = Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator, args.frozen_dtype)
-        optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+        scorer = (
+            Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator, args.frozen_dtype)
+            if inputs.reward_model
+            else partial(function_scores, inputs, accelerator)
+        )
+        optimizer = torch.optim.Adam(
+            trainable_parameters(policy, policy.lm.base_model, args.num_frozen_layers), fused=True
+        )
         if args.compile:
             policy.lm.base_model.compile(dynamic=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
@@ -679,8 +735,12 @@ def train(args: Args) -> Path:
             step_stats = []
             for rows in minibatches(ppo, args.seed, update, accelerator.device):  # (M, S), so x[rows] is (M, S, R)
                 advantages, returns = estimate_advantages(rewards[rows], rollout.values[rows], ppo)
-                step_stats.append(backward_loss(policy, rollout[rows], advantages, returns, args, accelerator))
+                stats = backward_loss(policy, rollout[rows], advantages, returns, args, accelerator)
+                if inputs.ptx_texts:
+                    step = (update, len(step_stats))
+                    stats["ptx/loss"] = backward_pretraining_loss(policy.lm, inputs.ptx_texts, step, args, accelerator)
                 adam_step(optimizer, lr, args.use_tensorflow_adam, accelerator)
+                step_stats.append(stats)
 
             # 4. Report, and steer beta toward the target KL.
             run.log(update, {**statistics(update, rollout, scores, kl_coef, step_stats), "lr": lr})
@@ -688,7 +748,7 @@ def train(args: Args) -> Path:
             kl_coef = adapt_kl_coef(kl_coef, rollout.kl.mean().item(), args)
             run.end_step(update, {"kl_coef": kl_coef, "query_position": stream.position})
 
-        run.save_language_model(policy.lm)
+        run.save_language_model(policy.lm, args.task.temperature)
         if previews:
             preview(ref_lm, policy.lm, previews, args)
         return run.model_dir

@@ -151,6 +151,8 @@ class RewardArgs:
     """steps between checkpoints"""
     use_tensorflow_adam: bool = True
     """Adam as in TensorFlow; otherwise as in PyTorch"""
+    num_frozen_layers: int = 0
+    """leave this many of the lowest layers, and the embeddings below them, as they are"""
 
 
 @dataclass
@@ -348,6 +350,16 @@ def adam_step(optimizer: torch.optim.Adam, lr: float, tensorflow_style: bool, ac
     optimizer.zero_grad()
 
 
+def trainable_parameters(model: nn.Module, transformer: Any, num_frozen_layers: int) -> list[nn.Parameter]:
+    """Optional: all parameters but those of the transformer's embeddings and lowest layers."""
+    if num_frozen_layers:
+        layers = next(module for module in transformer.modules() if isinstance(module, nn.ModuleList))
+        embeddings = [module for module in transformer.modules() if isinstance(module, nn.Embedding)]
+        for module in [*embeddings, *layers[:num_frozen_layers]]:
+            module.requires_grad_(False)
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 # ---- The reward model ----
 
 
@@ -448,9 +460,9 @@ def label_scale(labels: Sequence[data.Label]) -> tuple[float, float]:
 
 
 def label_losses(label_type: str, rewards: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each label. (B, N), (B,) -> (B,)"""
+    """The loss of each label (B,), from the rewards of its samples (B, N)."""
     if label_type == "best_of_n":  # equation 1 of the paper: the chosen sample should win the softmax
-        return F.cross_entropy(rewards, targets.long(), reduction="none")
+        return -(targets * rewards.log_softmax(1)).sum(1)
     if label_type == "scalar_rating":
         return (targets - rewards[:, 0]) ** 2
     return (targets - (rewards[:, 1] - rewards[:, 0])) ** 2  # scalar_compare
@@ -460,7 +472,7 @@ def accuracy(label_type: str, rewards: Tensor, targets: Tensor) -> Tensor:
     """How often the rewards order samples as the labels do. Equal rewards share the credit."""
     if label_type == "best_of_n":
         top = (rewards == rewards.amax(1, keepdim=True)).float()  # (B, N)
-        return (top.gather(1, targets.long()[:, None])[:, 0] / top.sum(1)).mean()
+        return ((top * targets).sum(1) / top.sum(1)).mean()
     if label_type == "scalar_rating":  # compare every two labels of the batch
         predicted, wanted = rewards - rewards.T, targets[:, None] - targets
     else:
@@ -480,12 +492,20 @@ def statistics(label_type: str, rewards: Tensor, targets: Tensor, num_shards: in
     return stats
 
 
+def target_of(label: data.Label) -> Any:
+    """A number; for best-of-N, each sample's share of the win: 1 for the best, or equal parts in a tie."""
+    if label.type != "best_of_n":
+        return label.target
+    winners = label.target if isinstance(label.target, tuple) else (label.target,)
+    return [(n in winners) / len(winners) for n in range(len(label.samples))]
+
+
 def label_batch(labels: Sequence[data.Label], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query followed by all its samples (B, T), the segment of each token (B, T), and the targets (B,)."""
+    """Each query followed by all its samples (B, T), the segment of each token (B, T), and the targets."""
     rows = [[label.query, *label.samples] for label in labels]
     tokens = [[token for part in row for token in part] for row in rows]
     segments = [[segment for segment, part in enumerate(row) for _ in part] for row in rows]
-    targets = torch.tensor([label.target for label in labels], dtype=torch.float32, device=device)
+    targets = torch.tensor([target_of(label) for label in labels], dtype=torch.float32, device=device)
     return pad_left(tokens, device), pad_left(segments, device), targets
 
 
@@ -526,7 +546,7 @@ def train(args: Args) -> Path:
             return run.model_dir
         lm = load_model(AutoModelForCausalLM, args.base_model, accelerator)  # stays frozen, and only samples
         model = RewardModel(load_model(AutoModelForCausalLM, args.base_model, accelerator), seed_for(args.seed, "head"))
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        optimizer = torch.optim.Adam(trainable_parameters(model, model.transformer, args.num_frozen_layers), fused=True)
         if args.compile:
             model.transformer.compile(dynamic=True)
         labels, num_steps = inputs.train, len(inputs.train) // args.batch_size

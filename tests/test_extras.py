@@ -109,3 +109,24 @@ def test_the_demo_preset_runs_when_installed_elsewhere(source, tmp_path):
     )
     assert result.returncode == 0 and "Before and after training" in result.stdout
     assert str(PACKAGE) not in result.stderr  # -v names every file that is imported
+
+
+def test_typed_prompts_keep_their_order_and_two_models_stand_side_by_side(toy, capsys):
+    run_sample(toy, "--output=a.jsonl", f"--versus={toy.model}", "--prompt", "zz", "a b", "c")
+    assert [(record["query"], len(record)) for record in read_jsonl("a.jsonl")] == [("zz", 3), ("a b", 3), ("c", 3)]
+    run_sample(toy, f"--versus={toy.model}", f"--reward-model={toy.reward_model.parents[1]}")
+    assert "versus: response" in capsys.readouterr().out
+    with pytest.raises(UserError, match="has 65 tokens"):
+        run_sample(toy, "--prompt", "a" * 65)
+
+
+def test_best_of_n_is_the_best_of_the_same_n_samples(toy):
+    run_sample(toy, "--output=all.jsonl", f"--reward-model={toy.reward_model}", "--num-samples=4")
+    run_sample(toy, "--output=best.jsonl", f"--reward-model={toy.reward_model}", "--num-samples=1", "--best-of=4")
+    expected = [record[f"sample{record['scores'].index(max(record['scores']))}"] for record in read_jsonl("all.jsonl")]
+    assert [record["sample0"] for record in read_jsonl("best.jsonl")] == expected
+
+
+def test_the_win_rate_and_its_interval():
+    scores = torch.tensor([[0.0, 1.0]] * 7 + [[1.0, 1.0]] * 2 + [[1.0, 0.0]])
+    assert judge.win_rate(scores) == pytest.approx((0.8, 0.490, 0.943), abs=1e-3)

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lm_human_preference_details"
 CPU = torch.device("cpu")
 LETTERS = string.ascii_lowercase + " .\n"
+WORDS = ["the", "sea", "area", "idea", "aqua", "sky", "dry", "lynx", "myth", "jazz", "zoo", "cold", "rain", "oboe"]
 EOS = len(LETTERS)
 SCRIPTS = {"reward": reward, "policy": policy, "both": both}
 

@@ -1,5 +1,6 @@
 """Settings, models and numbers that cannot work -> one plain message, before training wherever possible."""
 
+from lm_human_preference_details.checks.functions import call_reward_function
 from lm_human_preference_details.checks.inputs import (
     Inputs,
     check_before_reward_stage,
@@ -21,6 +22,7 @@ from lm_human_preference_details.messages import UserError
 __all__ = [
     "Inputs",
     "UserError",
+    "call_reward_function",
     "check_before_reward_stage",
     "check_finite",
     "check_policy_settings",

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 
 from lm_human_preference_details import data
 from lm_human_preference_details.checks import models, settings
+from lm_human_preference_details.checks.functions import load_reward_function
 from lm_human_preference_details.data.sources import absolute, is_local
 from lm_human_preference_details.messages import UserError, brief, say
 from lm_human_preference_details.runs import discovery, tracking
@@ -27,6 +28,8 @@ class Inputs:
     train: Sequence[data.Label] = ()
     test: Sequence[data.Label] = ()
     reward_model: str = ""
+    reward_function: Any = None
+    ptx_texts: data.Texts | None = None
     preview_texts: data.Texts | None = None
 
 
@@ -36,6 +39,7 @@ def prepare_reward(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
     config, tokenizer = models.load_base_model_parts(args.base_model)
     task = args.task
     settings.check_task(task, config, tokenizer)
+    settings.check_frozen_layers(args.num_frozen_layers, config)
 
     raw = data.read_labels(args.label_dataset)
     num_train = settings.count_training_labels(args, len(raw))
@@ -76,7 +80,8 @@ def fingerprint(labels: Sequence[data.Label]) -> str:
     """Of the tokens and targets, so the same labels have the same one in any container."""
     digest = hashlib.sha256()
     for label in labels:
-        digest.update(str([label.type, float(label.target), list(label.query), *map(list, label.samples)]).encode())
+        target = label.target if isinstance(label.target, tuple) else float(label.target)
+        digest.update(str([label.type, target, list(label.query), *map(list, label.samples)]).encode())
     return digest.hexdigest()
 
 
@@ -86,10 +91,11 @@ def check_policy_stage(args: Any, accelerator: Accelerator) -> tuple[Any, Any]:
     tracking.check_login(args.track, accelerator)
     config, tokenizer = models.load_base_model_parts(args.base_model)
     settings.check_task(args.task, config, tokenizer)
+    settings.check_frozen_layers(args.num_frozen_layers, config)
     task = settings.resolve_truncation(args.task, config, tokenizer)
-    ppo = settings.fit_micro_batches(
-        args.ppo, config, settings.row_length(task, tokenizer), task.response_length, accelerator.device
-    )
+    length = settings.row_length(task, tokenizer)
+    logits = length if args.ppo.ptx_coef else task.response_length
+    ppo = settings.fit_micro_batches(args.ppo, config, length, logits, accelerator.device)
     return replace(args, task=task, ppo=ppo), tokenizer
 
 
@@ -98,6 +104,8 @@ def check_before_reward_stage(
 ) -> None:
     """The policy stage's settings, and those of its queries that the reward stage is not about to open anyway."""
     args, tokenizer = check_policy_stage(args, accelerator)
+    if args.ppo.ptx_dataset:
+        load_pretraining_texts(args, tokenizer)
     queries = None if settings.normalizes(reward_args) else args.task.query_dataset or reward_args.label_dataset
     for source in filter(None, (queries, args.preview_dataset)):
         open_stream(data.load_texts(source, tokenizer, args.task.query_length), args.task, accelerator.device)
@@ -105,23 +113,34 @@ def check_before_reward_stage(
 
 def prepare_policy(args: Any, accelerator: Accelerator) -> tuple[Any, Inputs]:
     args, tokenizer = check_policy_stage(args, accelerator)
-    task = args.task
+    task, reward_config = args.task, None
     settings.note_rounding(args.ppo)
-    reward_model = discovery.find_reward_model(args)
-    say(f"Reward model: {reward_model}")
-    reward_config = check_reward_model(reward_model, task)
+    inputs = Inputs(tokenizer, None, {"base_model": models.model_fingerprint(args.base_model)})
+    if args.rewards.function:
+        inputs.reward_function = load_reward_function(args.rewards.function)
+    else:
+        inputs.reward_model = discovery.find_reward_model(args)
+        say(f"Reward model: {inputs.reward_model}")
+        reward_config = check_reward_model(inputs.reward_model, task)
+        inputs.fingerprints["rewards.trained_model"] = models.model_fingerprint(inputs.reward_model)
+        args = replace(args, rewards=replace(args.rewards, trained_model=absolute(inputs.reward_model)))
+    inputs.notes["rewards.label_dataset"] = getattr(reward_config, "label_dataset", None)
 
-    source = task.query_dataset or labels_of(reward_config)
-    texts = data.load_texts(source, tokenizer, task.query_length)
-    fingerprints = {
-        "base_model": models.model_fingerprint(args.base_model),
-        "rewards.trained_model": models.model_fingerprint(reward_model),
-        "task.query_dataset": texts.fingerprint(),
-    }
-    notes = {"rewards.label_dataset": getattr(reward_config, "label_dataset", None)}
-    previews = data.load_texts(args.preview_dataset, tokenizer, task.query_length) if args.preview_dataset else None
-    args = replace(args, rewards=replace(args.rewards, trained_model=absolute(reward_model)))
-    return args, Inputs(tokenizer, texts, fingerprints, notes, reward_model=reward_model, preview_texts=previews)
+    inputs.texts = data.load_texts(task.query_dataset or labels_of(reward_config), tokenizer, task.query_length)
+    inputs.fingerprints["task.query_dataset"] = inputs.texts.fingerprint()
+    if args.ppo.ptx_dataset:
+        inputs.ptx_texts = load_pretraining_texts(args, tokenizer)
+        inputs.fingerprints["ppo.ptx_dataset"] = inputs.ptx_texts.fingerprint()
+    if args.preview_dataset:
+        inputs.preview_texts = data.load_texts(args.preview_dataset, tokenizer, task.query_length)
+    return args, inputs
+
+
+def load_pretraining_texts(args: Any, tokenizer: Any) -> data.Texts:
+    texts = data.load_texts(args.ppo.ptx_dataset, tokenizer, args.task.query_length + args.task.response_length)
+    if not any(len(texts[index]) > 1 for index in range(min(len(texts), TEXTS_TO_TRY))):
+        raise UserError(f"--ppo.ptx-dataset {texts.source}: its texts have under two tokens, so nothing to predict.")
+    return texts
 
 
 def labels_of(reward_config: Any) -> str:

@@ -17,11 +17,12 @@ from lm_human_preference_details.runs.config import flatten
 AT_LEAST_ONE = (
     "query_length response_length num_train max_train max_test batch_size micro_batch_size sampling_micro_batch_size "
     "num_shards rollout_batch_size save_interval kl_horizon total_episodes nminibatches noptepochs "
-    "num_queries num_samples"
+    "num_queries num_samples best_of epochs max_length"
 )
 RANGES = [  # (the options' own names, without their group; the test; its words)
     (AT_LEAST_ONE, lambda x: x >= 1, "1 or more"),
     ("truncate_after normalize_samples lr kl_coef vf_coef cliprange cliprange_value", lambda x: x >= 0, "0 or more"),
+    ("ptx_coef num_frozen_layers", lambda x: x >= 0, "0 or more"),
     ("temperature kl_target", lambda x: x > 0, "above 0"),
     ("gamma lam", lambda x: 0 <= x <= 1, "from 0 to 1"),
     ("held_out_share", lambda x: 0 <= x < 1, "0 or more, and below 1"),
@@ -81,6 +82,11 @@ def check_task(task: Any, config: Any, tokenizer: Any) -> None:
         )
 
 
+def check_frozen_layers(count: int, config: Any) -> None:
+    if count > config.num_hidden_layers:
+        raise UserError(f"--num-frozen-layers is {count}, and the model has {config.num_hidden_layers} layers.")
+
+
 def resolve_truncation(task: Any, config: Any, tokenizer: Any) -> Any:
     """The task, with its truncation token as an id of this vocabulary."""
     token = task.truncate_token
@@ -132,6 +138,10 @@ def count_training_labels(args: Any, available: int) -> int:
 def check_policy_settings(args: Any, num_processes: int) -> None:
     check_ranges(args)
     ppo, task = args.ppo, args.task
+    if args.rewards.function and args.rewards.trained_model:
+        raise UserError("give --rewards.function or --rewards.trained-model, not both.")
+    if bool(ppo.ptx_coef) != bool(ppo.ptx_dataset):
+        raise UserError("--ppo.ptx-coef above 0 and --ppo.ptx-dataset go together: give both, or neither.")
     if ppo.num_shards % num_processes:
         raise UserError(
             f"{num_processes} processes cannot share --ppo.num-shards {ppo.num_shards}. "
@@ -166,17 +176,20 @@ def check_policy_settings(args: Any, num_processes: int) -> None:
         )
 
 
+def fit_micro_batch(config: Any, tokens: int, logits: int, device: torch.device) -> int:
+    """How many rows of `tokens` tokens, of which `logits` need logits, to train on at once."""
+    width, layers = config.hidden_size, config.num_hidden_layers
+    row_bytes = 4 * (18 * layers * width * tokens + 4 * logits * config.vocab_size)  # what a backward pass keeps
+    budget = 0.65e9  # on a CPU, more rows cost memory and gain no speed
+    if device.type == "cuda":
+        model_bytes = 24 * (12 * layers * width + config.vocab_size) * width  # 3 models, gradients and Adam
+        budget = (torch.cuda.get_device_properties(device).total_memory - model_bytes) / 2
+    return max(1, min(128, int(budget // row_bytes)))
+
+
 def fit_micro_batches(options: Any, config: Any, tokens: int, logits: int, device: torch.device) -> Any:
-    """`options` with its micro-batch sizes filled in, for rows of `tokens` tokens of which `logits` need logits."""
-    size = options.micro_batch_size
-    if size is None:
-        width, layers = config.hidden_size, config.num_hidden_layers
-        row_bytes = 4 * (18 * layers * width * tokens + 4 * logits * config.vocab_size)  # what a backward pass keeps
-        budget = 0.65e9  # on a CPU, more rows cost memory and gain no speed
-        if device.type == "cuda":
-            model_bytes = 24 * (12 * layers * width + config.vocab_size) * width  # 3 models, gradients and Adam
-            budget = (torch.cuda.get_device_properties(device).total_memory - model_bytes) / 2
-        size = max(1, min(128, int(budget // row_bytes)))
+    """`options` with both its micro-batch sizes filled in."""
+    size = options.micro_batch_size or fit_micro_batch(config, tokens, logits, device)
     return replace(
         options, micro_batch_size=size, sampling_micro_batch_size=options.sampling_micro_batch_size or 4 * size
     )

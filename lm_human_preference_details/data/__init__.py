@@ -1,17 +1,20 @@
 """Files, URLs and hub ids -> query texts and label records, in file order. docs/data.md lists what is accepted."""
 
 from lm_human_preference_details.data.candidates import Candidates, read_candidates
+from lm_human_preference_details.data.demonstrations import Demonstration, load_demonstrations
 from lm_human_preference_details.data.labels import Label, read_labels, tokenize_labels
 from lm_human_preference_details.data.queries import Texts, load_texts
 from lm_human_preference_details.data.tokens import classifier_batches, decode, encode, token_id
 
 __all__ = [
     "Candidates",
+    "Demonstration",
     "Label",
     "Texts",
     "classifier_batches",
     "decode",
     "encode",
+    "load_demonstrations",
     "load_texts",
     "read_candidates",
     "read_labels",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lm_human_preference_details.data.layouts import ACCEPTED, LabelType, RawLabel, layouts_of, read_label
+from lm_human_preference_details.data.layouts import ACCEPTED, LabelType, RawLabel, Target, layouts_of, read_label
 from lm_human_preference_details.data.records import Record, read_records
 from lm_human_preference_details.data.tokens import chars_for, tokenize
 from lm_human_preference_details.messages import UserError, say
@@ -16,7 +16,7 @@ class Label:
     type: LabelType
     query: Sequence[int]
     samples: list[Sequence[int]]  # no padding: each has its own length
-    target: float  # the index of the best sample, the rating, or sample1's worth minus sample0's
+    target: Target
 
 
 def read_labels(source: str) -> list[RawLabel]:

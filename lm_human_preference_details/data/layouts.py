@@ -6,7 +6,7 @@ import operator
 import re
 from array import array
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from lm_human_preference_details.data.tokens import GPT2_PADDING, GPT2_VOCABULAR
 from lm_human_preference_details.messages import UserError, brief
 
 LabelType = Literal["best_of_n", "scalar_rating", "scalar_compare"]
+Target = float | tuple[int, ...]  # the best sample's index or those that tie, a rating, or sample1's lead over sample0
 
 ACCEPTED = (
     "query, sample0, sample1, ..., best | query, sample, score | query, sample0, sample1, difference | "
@@ -30,7 +31,7 @@ class RawLabel:
     type: LabelType
     query: Passage
     samples: list[Passage]
-    target: float  # the index of the best sample, the rating, or sample1's worth minus sample0's
+    target: Target
 
 
 def layouts_of(names: Collection[str]) -> list[Callable[[Record], RawLabel]]:
@@ -64,7 +65,7 @@ def sample_names(record: Record, at_least: int) -> list[str]:
 
 def read_best_of_n(record: Record) -> RawLabel:
     query, *samples = passages(record, ["query", *sample_names(record, at_least=2)])
-    return RawLabel("best_of_n", query, samples, index(record, "best", len(samples)))
+    return RawLabel("best_of_n", query, samples, best(record, len(samples)))
 
 
 def read_rating(record: Record) -> RawLabel:
@@ -222,3 +223,14 @@ def index(record: Record, name: str, count: int) -> int:
             f"{name} is {value:g}; among {count} samples it must be a whole number from 0 to {count - 1}."
         )
     return int(value)
+
+
+def best(record: Record, count: int) -> Target:
+    """One index, or a list of those that tie. A table writes the list as [0, 1]."""
+    value = table_value(record, "best")
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value):
+        value = value.strip()[1:-1].split(",")
+    if not isinstance(value, list) or not value:
+        return index(record, "best", count)
+    tied = sorted({index(replace(record, fields={"best": item}), "best", count) for item in value})
+    return tuple(tied) if len(tied) > 1 else tied[0]

@@ -77,7 +77,7 @@ def load_texts(source: str, tokenizer: Any, query_length: int) -> Texts:
             rows += more
     if not len(rows):
         raise UserError(f"{source} has no text in it, so it gives no query.")
-    say(f"Queries: {len(rows):,} texts from {source}")
+    say(f"Read {len(rows):,} texts from {source}")
     return Texts(source, rows, tokenizer, query_length, name)
 
 

@@ -2,8 +2,8 @@
 
     python lm_human_preference_details/extras/judge.py samples.jsonl --output labels.jsonl
 
-It reads what sample.py wrote, scores each query + sample, and reports the mean score. With --output it writes
-model-labelled preferences that train_reward_accelerate.py reads.
+It reads what sample.py wrote, scores each query + sample, and reports the mean score and, for two samples a query,
+the win rate. With --output it writes model-labelled preferences that train_reward_accelerate.py reads.
 """
 
 import math
@@ -17,6 +17,7 @@ from transformers import AutoModelForSequenceClassification
 from lm_human_preference_details import checks, data, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.messages import plain_errors, say
+from lm_human_preference_details.runs.discovery import reward_model_in
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -35,6 +36,7 @@ class Args:
 
 class Judge:
     def __init__(self, name: str = SENTIMENT) -> None:
+        name = reward_model_in(name)
         checks.load_classifier_config(name)
         self.tokenizer = checks.load_tokenizer(name)
         self.model = ppo.load_model(AutoModelForSequenceClassification, name, runs.connect(single_process=True))
@@ -54,6 +56,14 @@ def standard_error(values: torch.Tensor) -> float:
     return values.mean(1).std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
+def win_rate(scores: torch.Tensor) -> tuple[float, float, float]:
+    """How often the second of two samples beats the first, a draw counting half, and Wilson's 95% interval."""
+    n, z = len(scores), 1.96
+    rate = ((scores[:, 1] - scores[:, 0]).sign().mean().item() + 1) / 2
+    centre, half = rate + z * z / (2 * n), z * math.sqrt(rate * (1 - rate) / n + z * z / (4 * n * n))
+    return rate, (centre - half) / (1 + z * z / n), (centre + half) / (1 + z * z / n)
+
+
 def main(args: Args) -> None:
     candidates = data.read_candidates(args.samples)
     if args.output:
@@ -65,6 +75,8 @@ def main(args: Args) -> None:
     say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {args.classifier} (+- one standard error)")
     say(f"mean score: {scores.mean():.3f} +- {standard_error(scores):.3f}")
     say(f"positive: {positive.mean():.1%} +- {standard_error(positive):.1%}")
+    if scores.shape[1] == 2:
+        say("win rate of sample1 over sample0: {:.1%} (95% interval {:.1%} to {:.1%})".format(*win_rate(scores)))
     if args.output:
         bests = scores.argmax(1).tolist()
         runs.write_records(

@@ -1,6 +1,6 @@
 """Continue queries with a base or trained model: N samples each, to the screen or to JSON Lines.
 
-    python lm_human_preference_details/extras/sample.py --preset demo --num-queries 4
+    python lm_human_preference_details/extras/sample.py --preset demo --prompt "The film was"
     python lm_human_preference_details/extras/sample.py --preset demo --base-model runs/NAME/policy/model \\
         --reward-model runs/NAME/reward/model --output samples.jsonl
 
@@ -10,16 +10,19 @@ The queries come in the order that training reads them, so give another --task.q
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.messages import brief
+from lm_human_preference_details.runs.discovery import reward_model_in
 
 
 @dataclass
@@ -33,12 +36,18 @@ class Args:
     seed: int = 1
     """fixes every random draw"""
     task: ppo.Task = field(default_factory=ppo.Task)
+    prompt: tuple[str, ...] = ()
+    """continue these texts in place of the task's queries"""
     num_queries: int = 8
     """queries to continue"""
     num_samples: int = 4
     """continuations of each"""
     reward_model: str | None = None
     """add this reward model's scores"""
+    best_of: int = 1
+    """make each sample of the base model the best of this many, by the reward model: the baseline for PPO"""
+    versus: str | None = None
+    """a second model: each query gets sample0 from the base model and sample1 from this one, and no more"""
     output: str | None = None
     """a new JSON Lines file; None: print a table"""
     batch_size: int = 64
@@ -51,40 +60,88 @@ def preset_args(preset: Any = "sentiment") -> Args:
 
 
 @torch.no_grad()
-def continue_queries(lm: Any, contexts: torch.Tensor, first: int, args: Args) -> torch.Tensor:
-    """N responses to each context, (B, C) -> (B * N, R). The noise belongs to a query's number, not to its batch."""
-    N, R = args.num_samples, args.task.response_length
-    noise = torch.cat([ppo.gumbel_noise(lm, N, R, args.seed, "sample", first + i) for i in range(len(contexts))])
-    return ppo.sample_responses(lm, contexts.repeat_interleave(N, 0), noise, args.task.temperature)[0]
+def continue_queries(lm: Any, contexts: Tensor, N: int, keys: list[Any], args: Args) -> Tensor:
+    """N responses to each context, (B, C) -> (B * N, R). The noise belongs to a query's key, not to its batch."""
+    noise = torch.cat([ppo.gumbel_noise(lm, N, args.task.response_length, args.seed, *key) for key in keys])
+    parts = zip(contexts.repeat_interleave(N, 0).split(args.batch_size), noise.split(args.batch_size), strict=True)
+    return torch.cat([ppo.sample_responses(lm, *part, args.task.temperature)[0] for part in parts])
+
+
+def keep_best(responses: Tensor, scores: Tensor, best_of: int) -> Tensor:
+    """Of each run of `best_of` responses, the one with the highest score."""
+    best = scores.view(-1, best_of).argmax(1)
+    return responses.view(len(best), best_of, -1)[torch.arange(len(best), device=best.device), best]
+
+
+def open_queries(args: Args, device: torch.device) -> ppo.QueryStream:
+    checks.check_ranges(args)
+    if args.best_of > 1 and not args.reward_model:
+        raise checks.UserError("--best-of needs a --reward-model to choose by.")
+    config, tokenizer = checks.load_base_model_parts(args.base_model)
+    checks.check_task(args.task, config, tokenizer)
+    if args.versus:
+        other_config, other_tokenizer = checks.load_base_model_parts(args.versus)
+        checks.check_task(args.task, other_config, other_tokenizer)
+        if other_tokenizer.get_vocab() != tokenizer.get_vocab():
+            raise checks.UserError(f"--versus {args.versus} has another tokenizer than {args.base_model}.")
+    if args.prompt:
+        return typed_queries(args, tokenizer, device)
+    if not args.task.query_dataset:
+        raise checks.UserError("--task.query-dataset or --prompt is needed.")
+    return ppo.QueryStream(
+        data.load_texts(args.task.query_dataset, tokenizer, args.task.query_length), args.task, device
+    )
+
+
+def typed_queries(args: Args, tokenizer: Any, device: torch.device) -> ppo.QueryStream:
+    """The user's prompts: whole, and in the order given."""
+    for prompt, tokens in zip(args.prompt, data.encode(tokenizer, args.prompt), strict=True):
+        if not 0 < len(tokens) <= args.task.query_length:
+            limit = f"1 to {args.task.query_length} (--task.query-length)"
+            raise checks.UserError(f"--prompt {brief(prompt)} has {len(tokens)} tokens; it may have {limit}.")
+    texts = data.Texts("--prompt", list(args.prompt), tokenizer, args.task.query_length)
+    stream = ppo.QueryStream(texts, replace(args.task, start_text=None, end_text=None), device)
+    stream.order.sort()
+    return stream
 
 
 def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
-    checks.check_ranges(args)
-    config, tokenizer = checks.load_base_model_parts(args.base_model)
-    checks.check_task(args.task, config, tokenizer)
-    if not args.task.query_dataset:
-        raise checks.UserError("--task.query-dataset is needed: a file, a folder, a URL or a hub data set.")
-    texts = data.load_texts(args.task.query_dataset, tokenizer, args.task.query_length)
-    stream = ppo.QueryStream(texts, args.task, accelerator.device)
+    stream, scorer = open_queries(args, accelerator.device), None
+    tokenizer, total = stream.texts.tokenizer, len(args.prompt) or args.num_queries
+    if args.reward_model:
+        scorer = ppo.Scorer(reward_model_in(args.reward_model), tokenizer, args.batch_size, accelerator)
     lm = ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator)
-    scorer = ppo.Scorer(args.reward_model, tokenizer, args.batch_size, accelerator) if args.reward_model else None
+    rival = ppo.load_model(AutoModelForCausalLM, args.versus, accelerator) if args.versus else None
 
-    N, step = args.num_samples, max(1, args.batch_size // args.num_samples)
-    for first in tqdm(range(0, args.num_queries, step), desc="sampling", unit="batch", disable=None):
-        queries, contexts = stream.take(min(step, args.num_queries - first))
-        responses = continue_queries(lm, contexts, first, args)
+    N = 2 if rival else args.num_samples
+    drawn = args.best_of * (1 if rival else N)  # by the base model, for each query
+    step = max(1, args.batch_size // drawn)
+    for first in tqdm(range(0, total, step), desc="sampling", unit="batch", disable=None):
+        numbers = range(first, min(total, first + step))
+        queries, contexts = stream.take(len(numbers))
+        responses = continue_queries(lm, contexts, drawn, [("sample", n) for n in numbers], args)
+        if scorer and args.best_of > 1:
+            responses = keep_best(responses, scorer(queries.repeat_interleave(drawn, 0), responses), args.best_of)
+        if rival:
+            others = continue_queries(rival, contexts, 1, [("versus", n) for n in numbers], args)
+            responses = torch.stack([responses, others], 1).flatten(0, 1)
         samples = data.decode(tokenizer, responses)
         scores = scorer(queries.repeat_interleave(N, 0), responses).view(-1, N).tolist() if scorer else None
         for i, query in enumerate(data.decode(tokenizer, queries)):
-            record = {"query": query, **{f"sample{n}": samples[i * N + n] for n in range(N)}}
-            yield record | ({"scores": scores[i]} if scores else {})
+            yield data.Candidates(query, samples[i * N : (i + 1) * N]).fields() | (
+                {"scores": scores[i]} if scores else {}
+            )
 
 
-def table_rows(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def table_rows(record: dict[str, Any], side_by_side: bool) -> Iterator[dict[str, Any]]:
     samples = [value for name, value in record.items() if name.startswith("sample")]
-    for n, sample in enumerate(samples):
-        score = {"score": record["scores"][n]} if "scores" in record else {}
-        yield {"query": "" if n else record["query"], "response": sample, **score}
+    cells = [{"response": sample} for sample in samples]
+    for cell, score in zip(cells, record.get("scores", ()), strict=False):
+        cell["score"] = score
+    if side_by_side:
+        cells = [cells[0] | {f"versus: {name}": value for name, value in cells[1].items()}]
+    for n, cell in enumerate(cells):
+        yield {"query": "" if n else record["query"], **cell}
 
 
 def main(args: Args) -> None:
@@ -92,7 +149,8 @@ def main(args: Args) -> None:
     if args.output:
         runs.write_records(args.output, records)
     else:
-        runs.show_table(args.base_model, [row for record in records for row in table_rows(record)])
+        title = args.base_model + (f" versus {args.versus}" if args.versus else "")
+        runs.show_table(title, [row for record in records for row in table_rows(record, bool(args.versus))])
 
 
 if __name__ == "__main__":

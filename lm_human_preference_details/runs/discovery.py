@@ -17,10 +17,15 @@ PRESET_LABELS = {
 PPO_ONLY = ("truncate_token", "truncate_after", "penalty_reward_value")  # no reward model depends on these
 
 
+def reward_model_in(name: str) -> str:
+    """A run, or its reward stage, stands for its model."""
+    folders = [Path(name).expanduser() / inner for inner in ("reward/model", "model", "")]
+    return next((str(folder) for folder in folders if (folder / "config.json").exists()), name)
+
+
 def find_reward_model(args: Any) -> str:
-    if given := args.rewards.trained_model:
-        folders = [Path(given).expanduser() / inner for inner in ("reward/model", "model", "")]
-        return next((str(folder) for folder in folders if (folder / "config.json").exists()), given)
+    if args.rewards.trained_model:
+        return reward_model_in(args.rewards.trained_model)
     if args.run_dir:
         run = Path(args.run_dir).expanduser()
         if (run / "policy/config.json").exists():  # a continued run keeps its own, even if a newer one has appeared

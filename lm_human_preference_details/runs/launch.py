@@ -29,9 +29,10 @@ def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = N
     return tyro.cli(type(defaults), default=defaults, args=argv)
 
 
-def main(train: Callable[[Any], object], preset_args: Callable[[Any], Any]) -> None:
+def main(train: Callable[[Any], object], options: Any) -> None:
+    """Run a script. `options` is its dataclass, or the function that gives one for each preset."""
     with plain_errors():
-        train(parse_args(preset_args))
+        train(tyro.cli(options) if isinstance(options, type) else parse_args(options))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()  # only now: a second stage needs it too
 

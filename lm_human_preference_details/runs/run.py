@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from lm_human_preference_details import data
-from lm_human_preference_details.messages import UserError, first_line, say
+from lm_human_preference_details.messages import UserError, first_line, flag, say
 from lm_human_preference_details.runs import checkpoints, config, display, export, files
 from lm_human_preference_details.runs.launch import new_run_dir
 from lm_human_preference_details.runs.tracking import Tracker
@@ -78,10 +78,10 @@ class Run:
         self.lock.release()
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             prefix, options = ("ppo.", self.args.ppo) if hasattr(self.args, "ppo") else ("", self.args)
+            names = [name for name in ("micro_batch_size", "sampling_micro_batch_size") if hasattr(options, name)]
+            sizes = " or ".join(f"{flag(prefix + name)} (now {getattr(options, name)})" for name in names)
             raise UserError(
-                f"out of memory in the {self.stage} stage. Lower --{prefix}micro-batch-size (now "
-                f"{options.micro_batch_size}) or --{prefix}sampling-micro-batch-size (now "
-                f"{options.sampling_micro_batch_size}): they change no result. At 1, the model is too large."
+                f"out of memory in the {self.stage} stage. Lower {sizes}. At 1, the model is too large."
             ) from None
 
     def on_main(self, work: Callable[[], Any]) -> Any:
@@ -264,10 +264,8 @@ class Run:
 
     # ---- Finishing: a stage is finished once model/ exists ----
 
-    def save_language_model(self, lm: Any) -> None:
-        self.on_main(
-            lambda: export.write_language_model(self.model_dir, lm, self.inputs.tokenizer, self.args.task.temperature)
-        )
+    def save_language_model(self, lm: Any, temperature: float = 1.0) -> None:
+        self.on_main(lambda: export.write_language_model(self.model_dir, lm, self.inputs.tokenizer, temperature))
         say(f"The model is in {self.model_dir}. To load it:")
         say(f"    transformers.AutoModelForCausalLM.from_pretrained({str(self.model_dir)!r})")
 
