@@ -84,6 +84,16 @@ def one_step(
     }
 
 
+@torch.no_grad()
+def kl_with_bfloat16_reference(rollout: ppo.Rollout, args: ppo.Args, accelerator: Accelerator) -> dict[str, float]:
+    """What --frozen-dtype bfloat16 makes of a KL that is truly zero."""
+    ref_lm = ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator, "bfloat16")
+    kl = (
+        rollout.logprobs - ppo.read_responses(ref_lm, rollout.contexts, rollout.responses, args.task.temperature)[0]
+    ).sum(1)
+    return {"bfloat16_kl": kl.mean().item(), "bfloat16_kl_std": kl.std().item()}
+
+
 def measure(books: str, seed: int) -> dict[str, Any]:
     accelerator, args = runs.connect(single_process=True), ppo.preset_args("sentiment")
     args.task.truncate_token, args.ppo.micro_batch_size, args.ppo.sampling_micro_batch_size = 13, 16, 64
@@ -107,6 +117,7 @@ def measure(books: str, seed: int) -> dict[str, Any]:
         "entropy_standard_error": entropy.std().item() / B**0.5,
         "entropy_histogram": np.histogram(entropy, ENTROPY_BINS)[0].tolist(),
         "kl": rollout.kl.mean().item(),
+        **kl_with_bfloat16_reference(rollout[shard[:32]], args, accelerator),
         "largest_value": rollout.values.abs().max().item(),
         "share_penalised": 1 - ppo.truncate_responses(rollout.responses, task)[1].float().mean().item(),
         "adam": {

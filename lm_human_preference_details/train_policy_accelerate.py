@@ -120,14 +120,14 @@ class Rewards:
 
     trained_model: str | None = None
     """a reward model's folder, or any classifier; None: this run's, else the newest under runs/ for the task"""
-    function: str | None = None
-    """module:name of a function from (query texts, response texts) to scores, in place of a reward model"""
     kl_coef: float = 0.15
     """beta, the weight of the KL penalty, at the start"""
     kl_target: float | None = 6.0
     """beta is steered toward this KL, in nats a response; None: beta is fixed"""
     kl_horizon: int = 10000
     """the episodes over which beta changes by a fifth or so, at most"""
+    function: str | None = None
+    """module:name of a function from (query texts, response texts) to scores, in place of a reward model"""
 
 
 @dataclass
@@ -692,6 +692,18 @@ def preview(before: Any, after: Any, stream: QueryStream, args: Args) -> None:
 # ---- The algorithm ----
 
 
+def load_models(args: Args, inputs: checks.Inputs, accelerator: Accelerator) -> tuple[Policy, Any, Any]:
+    """The policy pi, the frozen base model rho from which it starts, and what gives the scores r."""
+    policy = Policy(load_model(AutoModelForCausalLM, args.base_model, accelerator))
+    ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
+    if args.compile:
+        policy.lm.base_model.compile(dynamic=True)
+    if args.rewards.function:
+        return policy, ref_lm, partial(function_scores, inputs, accelerator)
+    size = args.ppo.micro_batch_size
+    return policy, ref_lm, Scorer(inputs.reward_model, inputs.tokenizer, size, accelerator, args.frozen_dtype)
+
+
 def train(args: Args) -> Path:
     """Train the policy, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
@@ -701,18 +713,9 @@ def train(args: Args) -> Path:
     with runs.Run("policy", args, accelerator, inputs) as run:
         if run.finished:
             return run.model_dir
-        policy = Policy(load_model(AutoModelForCausalLM, args.base_model, accelerator))
-        ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
-        scorer = (
-            Scorer(inputs.reward_model, inputs.tokenizer, ppo.micro_batch_size, accelerator, args.frozen_dtype)
-            if inputs.reward_model
-            else partial(function_scores, inputs, accelerator)
-        )
-        optimizer = torch.optim.Adam(
-            trainable_parameters(policy, policy.lm.base_model, args.num_frozen_layers), fused=True
-        )
-        if args.compile:
-            policy.lm.base_model.compile(dynamic=True)
+        policy, ref_lm, scorer = load_models(args, inputs, accelerator)
+        parameters = trainable_parameters(policy, policy.lm.base_model, args.num_frozen_layers)
+        optimizer = torch.optim.Adam(parameters, fused=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
         kl_coef, stream.position = state["kl_coef"], state["query_position"]
 
@@ -732,7 +735,7 @@ def train(args: Args) -> Path:
             rewards = shape_rewards(scores, rollout, kl_coef)  # (B, R)
 
             # 3. Improve the policy with a few epochs of PPO on this batch.
-            step_stats = []
+            step_stats: list[dict[str, Tensor]] = []
             for rows in minibatches(ppo, args.seed, update, accelerator.device):  # (M, S), so x[rows] is (M, S, R)
                 advantages, returns = estimate_advantages(rewards[rows], rollout.values[rows], ppo)
                 stats = backward_loss(policy, rollout[rows], advantages, returns, args, accelerator)

@@ -26,20 +26,23 @@ def is_header(names: Collection[str]) -> bool:
 def read_pairs(source: str, max_length: int) -> Iterator[tuple[Passage, Passage]]:
     """(prompt, response). Plain text has no prompt, and comes in passages that mostly fit."""
     files, passage_chars = sources.find_files(source), 2 * max_length
-    for path in files or [None]:
-        if path and records.container_of(path) == "text":
+    if files is None:
+        yield from pairs_in(records.read_records(source, is_header), passage_chars)
+    for path in files or []:
+        if records.container_of(path) == "text":
             yield from (("", text) for text in books.read_text_file(path, passage_chars))
-            continue
-        stream = records.read_file(path, is_header) if path else records.read_records(source, is_header)
-        if first := next(stream, None):
-            yield from pairs_in(first, chain([first], stream), passage_chars)
+        else:
+            yield from pairs_in(records.read_file(path, is_header), passage_chars)
 
 
-def pairs_in(first: records.Record, stream: Iterator[records.Record], chars: int) -> Iterator[tuple[Passage, Passage]]:
+def pairs_in(stream: Iterator[records.Record], chars: int) -> Iterator[tuple[Passage, Passage]]:
+    first = next(stream, None)
+    if first is None:
+        return
     prompt, response = (next((name for name in names if name in first.fields), None) for names in (PROMPTS, RESPONSES))
     if not (prompt and response) and (response or "text" not in first.fields):
         raise first.error(f"found the fields {brief(list(first.fields), 400)}. Accepted: prompt and response, or text.")
-    for record in stream:
+    for record in chain([first], stream):
         if prompt and response:
             yield (
                 queries.read_query(record, prompt),
