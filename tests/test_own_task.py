@@ -3,13 +3,11 @@
 import random
 import re
 import shlex
-import signal
-import subprocess
-import sys
 from pathlib import Path
 from string import Template
 
 import pytest
+from browser import label_all, serving
 from processes import run_python
 from toys import PACKAGE, ROOT, WORDS, make_model, read_jsonl, vowels
 
@@ -31,15 +29,9 @@ def documented_commands():
     return [shlex.split(line)[1:] for line in lines]
 
 
-def answer_on_the_page(command, prefer):
-    from browser import label_all
-
-    with subprocess.Popen([sys.executable, *command, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stdout if (found := re.search(r"http://\S+", line)))
-            assert label_all(url, lambda _, texts: texts.index(max(texts, key=prefer))) == int(SETTINGS["LABELS"])
-        finally:
-            server.send_signal(signal.SIGINT)
+def answer_on_the_page(candidates, prefer):
+    with serving(candidates) as (url, _):
+        assert label_all(url, lambda _, texts: texts.index(max(texts, key=prefer))) == int(SETTINGS["LABELS"])
 
 
 @pytest.mark.slow
@@ -52,7 +44,7 @@ def test_ppo_follows_the_rule_by_which_the_page_was_answered(sign, tmp_path):
     outputs = []
     for command in documented_commands():
         if command[0].endswith("label.py") and "--export" not in command:
-            answer_on_the_page(command, lambda text: sign * vowels(text))
+            answer_on_the_page(*command[1:], prefer=lambda text: sign * vowels(text))
         else:
             outputs.append(run_python(command))
     assert any("win rate of sample1 over sample0" in output for output in outputs)

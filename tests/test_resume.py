@@ -14,6 +14,7 @@ from toys import ROOT, SCRIPTS, assert_same_stage, curves, make_labels, read_jso
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.checks import UserError
+from lm_human_preference_details.extras.label_store import Media, Store
 from lm_human_preference_details.runs import checkpoints
 
 LONG = {
@@ -213,3 +214,10 @@ def test_a_folder_of_format_version_1_resumes(tmp_path, monkeypatch):
 def test_a_stage_s_folder_is_not_taken_for_a_new_run(toy):
     with pytest.raises(UserError, match=f"one stage of a run.*--run-dir {toy.reward_model.parents[1]}$"):
         toy.train("both", toy.reward_model.parent)
+
+
+def test_a_label_store_of_format_version_1_opens(tmp_path):
+    store = Store(shutil.copy(ROOT / "tests/format_v1/labels.sqlite", tmp_path))
+    assert [answer.choice for answer in store.answers("texts")] == [1, "tie", "cant_tell"]
+    assert store.items("clips", ["pair"])[0].options == [Media("image/gif", b"left"), Media("image/gif", b"right")]
+    assert store.answer("texts", store.next_item("texts", "tab").key, "tab", 0) == "saved"
