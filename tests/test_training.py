@@ -20,6 +20,7 @@ from toys import (
     curves,
     make_labels,
     make_model,
+    policy,
     read_jsonl,
     reward,
     vowels,
@@ -246,3 +247,14 @@ def test_the_four_accelerate_commands(toy, tmp_path):
         accelerate = os.path.join(os.path.dirname(sys.executable), "accelerate")
         subprocess.run([accelerate, "launch", "--num_processes", "8", *command], check=True, timeout=300)
     assert len(list(tmp_path.glob("runs/*/*/wandb/offline-run-*"))) == len(list(tmp_path.glob("runs/*/*/model"))) == 6
+
+
+@pytest.mark.parametrize(("preset", "field", "start"), [("tldr", "post", ""), ("cnndm", "article", "Article:\n\n")])
+def test_the_summary_presets_run(preset, field, start, toy, tmp_path, monkeypatch):
+    base = make_model(tmp_path / "base", tokenizer=char_tokenizer(LETTERS + "ATLDR;:", "<|endoftext|>"))
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{field: " a b\n\n\n\nc d e f g"}])
+    contexts = watch(monkeypatch, policy, "collect_rollout", lambda args, _: args[2])
+    toy.train("both", tmp_path, preset=preset, base_model=base, task__query_dataset=texts, policy__ppo__num_shards=...)
+    query = "a b\n\n" if preset == "cnndm" else "a b\n\nc d"
+    assert data.decode(checks.load_tokenizer(str(base)), contexts[0])[0] == f"{start}{query}\n\nTL;DR:"
+    assert len({line["objective/kl_coef"] for line in curves(tmp_path / "policy")}) == 1
