@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := lm_human_preference_details
-EXTRAS := dev,label,openrlbenchmark
+EXTRAS := dev,gym,label,openrlbenchmark
 
 .PHONY: demo test test-slow lint
 

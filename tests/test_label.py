@@ -16,7 +16,7 @@ import pytest
 from browser import SCRIPT, serving
 from fastapi.testclient import TestClient
 
-from lm_human_preference_details.extras import label, label_store
+from lm_human_preference_details.extras import label, label_server, label_store
 from lm_human_preference_details.extras.label_store import Answer, Item, Media, Progress, Store
 from lm_human_preference_details.messages import UserError
 
@@ -49,7 +49,7 @@ def exported(name=NAME):
 
 
 def client(store, **options):
-    return TestClient(label.make_app(store, NAME, **options), base_url="http://127.0.0.1:8000")
+    return TestClient(label_server.make_app(lambda: {NAME: (store, NAME)}, **options), base_url="http://127.0.0.1:8000")
 
 
 def files():
@@ -226,7 +226,7 @@ def test_a_port_in_use_is_one_message_and_torch_is_never_imported():
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
     with pytest.raises(SystemExit, match=r"needs fastapi. Run: pip install -e '.\[label\]'"):
-        runpy.run_path(str(SCRIPT))
+        runpy.run_path(label_server.__file__)
 
 
 # ---- The server
@@ -234,11 +234,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_every_order_is_about_as_likely_and_stays_for_its_labeller():
     items = [Item(str(n), "", "abc") for n in range(600)]
-    shown = [label.shuffled(item, "ann")["options"] for item in items]
+    shown = [label_server.shuffled(item, "ann")["options"] for item in items]
     assert all(option["text"] == "abc"[option["index"]] for options in shown for option in options)
     orders = Counter(tuple(option["index"] for option in options) for options in shown)
     assert len(orders) == 6 and min(orders.values()) > 70
-    assert shown == [label.shuffled(item, "ann")["options"] for item in items]
+    assert shown == [label_server.shuffled(item, "ann")["options"] for item in items]
 
 
 @pytest.mark.parametrize("choice", [3, -1, True, 1.5, "1", "best", None])
@@ -280,7 +280,7 @@ def test_only_its_own_page_may_answer(headers, status):
 
 def test_on_every_address_it_answers_to_addresses_and_its_own_name():
     names = ["127.0.0.2:80", "[::1]:80", socket.gethostname(), "other.example", ""]
-    assert [label.is_own_host(name, "0.0.0.0") for name in names] == [True, True, True, False, False]
+    assert [label_server.is_own_host(name, "0.0.0.0") for name in names] == [True, True, True, False, False]
 
 
 @pytest.mark.parametrize("path", ["/", "/api/export"])

@@ -17,12 +17,15 @@ from lm_human_preference_details.runs.config import flatten
 AT_LEAST_ONE = (
     "query_length response_length num_train max_train max_test batch_size micro_batch_size sampling_micro_batch_size "
     "num_shards rollout_batch_size save_interval kl_horizon total_episodes nminibatches noptepochs "
-    "num_queries num_samples best_of epochs max_length"
+    "num_queries num_samples best_of epochs max_length num_labels total_timesteps episode_length clip_length "
+    "num_rounds num_predictors predictor_steps predictor_batch_size num_episodes minibatch_size "
+    "num_histories history_length num_tasks num_layers width num_steps"
 )
 RANGES = [  # (the options' own names, without their group; the test; its words)
     (AT_LEAST_ONE, lambda x: x >= 1, "1 or more"),
     ("truncate_after normalize_samples lr kl_coef vf_coef cliprange cliprange_value", lambda x: x >= 0, "0 or more"),
-    ("ptx_coef num_frozen_layers", lambda x: x >= 0, "0 or more"),
+    ("ptx_coef num_frozen_layers predictor_lr entropy_coef", lambda x: x >= 0, "0 or more"),
+    ("port", lambda x: 0 <= x <= 65535, "from 0 to 65535"),
     ("temperature kl_target", lambda x: x > 0, "above 0"),
     ("gamma lam", lambda x: 0 <= x <= 1, "from 0 to 1"),
     ("held_out_share", lambda x: 0 <= x < 1, "0 or more, and below 1"),

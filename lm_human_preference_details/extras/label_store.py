@@ -18,6 +18,7 @@ from lm_human_preference_details.messages import UserError, brief, first_line
 APPLICATION_ID = int.from_bytes(b"LMHP")  # tells a store from any other SQLite file
 VERSION = 1
 LEASE_SECONDS = 600
+STORE_IN_A_RUN, CLIPS = "gym/labels.sqlite", "clips/"  # train_gym.py's store, and its set: no file has that name
 
 # Times are Unix times. Each `details` is a JSON object, where a feature can keep what has no column.
 SCHEMA = """
@@ -100,6 +101,10 @@ class Answer:
 class Progress:
     answered: int
     total: int
+
+    @property
+    def left(self) -> int:
+        return self.total - self.answered
 
 
 class Store:

@@ -16,7 +16,7 @@ PACKAGES = ("lm-human-preference-details", "torch", "transformers", "accelerate"
 # Options that change no result beyond rounding, and so may differ when a run is continued.
 FREE_OPTIONS = {
     *("run_dir", "exp_name", "track", "wandb_project_name", "wandb_entity", "save_interval", "preview_dataset"),
-    *("micro_batch_size", "sampling_micro_batch_size", "compile"),
+    *("micro_batch_size", "sampling_micro_batch_size", "compile", "port"),
 }
 
 

@@ -16,17 +16,14 @@ from lm_human_preference_details import data
 from lm_human_preference_details.messages import is_main_process, say
 from lm_human_preference_details.runs.files import atomic
 
-HEADLINES = ("objective/score", "objective/kl", "train/loss", "train/accuracy", "test/loss", "test/accuracy")
+HEADLINES = (
+    *("objective/score", "objective/kl", "true_return", "learned_return"),
+    *("train/loss", "train/accuracy", "test/loss", "test/accuracy"),
+    *("eval/share_of_source_gain", "eval/control_share"),
+)
 CURVES = (
-    *(
-        "objective/score",
-        "objective/kl",
-        "objective/kl_coef",
-        "objective/entropy",
-        "ppo/loss/value",
-        "ppo/policy/clipfrac",
-    ),
-    *("train/loss", "train/accuracy"),
+    *("objective/score", "objective/kl", "objective/kl_coef", "objective/entropy", "true_return", "learned_return"),
+    *("ppo/loss/value", "ppo/policy/clipfrac", "train/loss", "train/accuracy"),
 )
 
 

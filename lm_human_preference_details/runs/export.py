@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, GenerationConfig
 
-from lm_human_preference_details.runs import files
+from lm_human_preference_details.runs import files, tensors
 from lm_human_preference_details.runs.config import FORMAT_VERSION
+
+
+def write_weights(folder: Path, model: torch.nn.Module) -> None:
+    """For a network that is not Hugging Face's: its state_dict."""
+    with files.atomic(folder) as partial:
+        tensors.write_tensors(partial / "model.safetensors", model.state_dict())
 
 
 def write_model(folder: Path, model: Any, tokenizer: Any) -> None:

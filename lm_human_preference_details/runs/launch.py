@@ -29,10 +29,14 @@ def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = N
     return tyro.cli(type(defaults), default=defaults, args=argv)
 
 
-def main(train: Callable[[Any], object], options: Any) -> None:
-    """Run a script. `options` is its dataclass, or the function that gives one for each preset."""
+def main(train: Callable[[Any], object], options: Any, defaults: Callable[[Any], Any] | None = None) -> None:
+    """Run a script. `options` is its dataclass, or the function that gives one for each preset.
+
+    Where some flags decide the defaults of others, `defaults` makes those from the flags as first read.
+    """
     with plain_errors():
-        train(tyro.cli(options) if isinstance(options, type) else parse_args(options))
+        args = tyro.cli(options) if isinstance(options, type) else parse_args(options)
+        train(tyro.cli(options, default=defaults(args)) if defaults else args)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()  # only now: a second stage needs it too
 
@@ -71,12 +75,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def new_run_dir(args: Any) -> str:
+def new_run_dir(args: Any, kind: str = "run") -> str:
     """--run-dir, or a new name under runs/ on which all processes agree."""
     if args.run_dir:
         folder = Path(args.run_dir).expanduser()
         if (folder / "config.json").exists() and (folder / "metrics.jsonl").exists():
             raise UserError(f"{folder} is one stage of a run. To continue it, give --run-dir {folder.resolve().parent}")
         return str(folder)
-    name = f"{getattr(args, 'preset', 'run')}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    name = f"{getattr(args, 'preset', kind)}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return broadcast_object_list([os.path.join("runs", name)])[0]

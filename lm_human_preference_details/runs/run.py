@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from lm_human_preference_details import data
 from lm_human_preference_details.messages import UserError, first_line, flag, say
-from lm_human_preference_details.runs import checkpoints, config, display, export, files
+from lm_human_preference_details.runs import checkpoints, config, display, export, files, tensors
 from lm_human_preference_details.runs.launch import new_run_dir
 from lm_human_preference_details.runs.tracking import Tracker
 
@@ -78,7 +78,8 @@ class Run:
         self.lock.release()
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             prefix, options = ("ppo.", self.args.ppo) if hasattr(self.args, "ppo") else ("", self.args)
-            names = [name for name in ("micro_batch_size", "sampling_micro_batch_size") if hasattr(options, name)]
+            names = [name for name in vars(options) if name.endswith("micro_batch_size")]
+            names = names or [name for name in vars(options) if name.endswith("batch_size")]
             sizes = " or ".join(f"{flag(prefix + name)} (now {getattr(options, name)})" for name in names)
             raise UserError(
                 f"out of memory in the {self.stage} stage. Lower {sizes}. At 1, the model is too large."
@@ -256,6 +257,18 @@ class Run:
             self.on_main(lambda: self.write_checkpoint(state))
         self.stop_if_asked(number, done)
 
+    def stop_before_step(self) -> None:
+        """For a step that waits before it has changed anything: if a signal has come, save and stop without it."""
+        if self.stop_signal:
+            self.end_step(len(self.history) - 1, {})
+
+    def accumulate(self, folder: str, steps: list[int], new: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The rows that `steps` have gathered, the last of them `new`. A step that is repeated keeps its first rows."""
+        paths = [self.dir / folder / f"step-{step}.safetensors" for step in steps]
+        self.on_main(lambda: None if paths[-1].exists() else tensors.write_tensors(paths[-1], new))
+        parts = [tensors.read_tensors(path) for path in paths]
+        return {name: torch.cat([part[name] for part in parts]) for name in new}
+
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         for name in LOGS:  # a checkpoint must never be ahead of the logs
             if (self.dir / name).exists():
@@ -263,6 +276,13 @@ class Run:
         checkpoints.save(self.dir / "checkpoint", self.model, self.optimizer, state)
 
     # ---- Finishing: a stage is finished once model/ exists ----
+
+    def save_file(self, name: str, content: bytes) -> None:
+        self.on_main(lambda: files.write_bytes(self.dir / name, content))
+
+    def save_weights(self, model: nn.Module) -> None:
+        self.on_main(lambda: export.write_weights(self.model_dir, model))
+        say(f"The weights are in {self.model_dir / 'model.safetensors'}")
 
     def save_language_model(self, lm: Any, temperature: float = 1.0) -> None:
         self.on_main(lambda: export.write_language_model(self.model_dir, lm, self.inputs.tokenizer, temperature))

@@ -5,6 +5,7 @@ const NOTICES = {
   unknown: "The server now has another file, without that item, so your answer was not saved.",
 };
 const TIMEOUT_MS = 30_000;
+const POLL_MS = 1000;
 
 const element = (id) => document.getElementById(id);
 const labeller = labellerId();
@@ -32,9 +33,15 @@ function showText(target, text) {
   return target;
 }
 
+function clip(source, position) {
+  const media = Object.assign(create(source.startsWith("data:video/") ? "video" : "img", "clip"), { src: source });
+  return Object.assign(media, { alt: `Clip ${position + 1}`, muted: true, autoplay: true, loop: true });
+}
+
 function optionButton(option, position) {
   const button = create("button", "option");
-  button.append(create("kbd", "", position + 1), showText(create("span", "text"), option.text));
+  if (option.clip) button.append(clip(option.clip, position), create("kbd", "", ["← Left", "Right →"][position]));
+  else button.append(create("kbd", "", position + 1), showText(create("span", "text"), option.text));
   onClick(button, () => answer(option.index));
   return button;
 }
@@ -44,10 +51,31 @@ function showNotice(text = "") {
   element("notice").hidden = !text;
 }
 
-function show({ name, item, undo, answered, total, outcome }) {
+// The page's URL, which carries the token, for one run.
+function urlOf(run) {
+  const parameters = new URLSearchParams(location.search);
+  parameters.set("run", run);
+  return `?${parameters}`;
+}
+
+function showRuns(runs, current) {
+  document.body.classList.toggle("clips", runs.length > 0);
+  if (!runs.length) return;
+  document.title = element("title").textContent = "Which clip is better?";
+  history.replaceState(null, "", urlOf(current)); // an answer must go to the run that was shown
+  const labels = runs.map(({ name, left }) => (left ? `${name} (${left} waiting)` : name));
+  if (element("runs").textContent === labels.join("")) return; // a link under the mouse or in focus stays
+  const links = runs.map(({ name }, n) =>
+    Object.assign(create("a", "", labels[n]), { href: urlOf(name), ariaCurrent: name === current ? "page" : null }),
+  );
+  element("runs").replaceChildren(...links);
+}
+
+function show({ name, item, undo, answered, total, outcome, runs }) {
+  showRuns(runs, name);
   element("name").textContent = name;
   element("count").textContent = `${answered} of ${total} answered`;
-  Object.assign(element("bar"), { max: total, value: answered });
+  Object.assign(element("bar"), { max: total || 1, value: answered });
   element("item").hidden = element("tie").disabled = element("cant-tell").disabled = !item;
   element("done").hidden = Boolean(item);
   element("undo").disabled = !undo;
@@ -60,7 +88,7 @@ function show({ name, item, undo, answered, total, outcome }) {
 function setState(state) {
   document.body.dataset.state = state;
   element("failure").hidden = state !== "failed";
-  if (state !== "busy") scrollTo(0, 0);
+  if (state === "ready" || state === "failed") scrollTo(0, 0);
 }
 
 const isIn = (...states) => states.includes(document.body.dataset.state);
@@ -76,20 +104,39 @@ async function call(action, options = {}) {
   return response;
 }
 
+async function post(action, fields = {}) {
+  const body = JSON.stringify({ labeller, ...fields });
+  return (await call(action, { method: "POST", headers: { "Content-Type": "application/json" }, body })).json();
+}
+
+function accept(reply) {
+  shown = reply;
+  show(shown);
+  setState(shown.item ? "ready" : "done");
+}
+
 async function send(action, fields = {}) {
   setState("busy");
   try {
-    const body = JSON.stringify({ labeller, ...fields });
-    const response = await call(action, { method: "POST", headers: { "Content-Type": "application/json" }, body });
-    shown = await response.json();
-    show(shown);
-    setState(shown.item ? "ready" : "done");
+    accept(await post(action, fields));
   } catch (error) {
     // It may have arrived all the same, so the only way on is to repeat it, which the server counts once.
     failed = [action, fields];
     element("reason").textContent = `${action === "next" ? "Could not load" : "Not saved"}: ${error.message}`;
     setState("failed");
   }
+}
+
+// Between the rounds of a training run, look for new clips.
+async function poll() {
+  const before = shown;
+  if (isIn("done") && shown.runs.length) {
+    const reply = await post("next").catch(() => null);
+    const undone = !isIn("done") || shown !== before;
+    if (reply && !undone) accept(reply);
+    if (!reply) showNotice("The server has stopped: training has ended, or was interrupted. Every answer is saved.");
+  }
+  setTimeout(poll, POLL_MS);
 }
 
 function answer(choice) {
@@ -130,7 +177,8 @@ function onKey(event) {
     return;
   }
   const id = { t: "tie", c: "cant-tell", u: "undo", r: "retry" }[event.key.toLowerCase()];
-  const button = id ? element(id) : element("options").children["1234567890".indexOf(event.key)];
+  const arrow = shown?.runs.length ? { ArrowLeft: 0, ArrowRight: 1 }[event.key] : undefined;
+  const button = id ? element(id) : element("options").children[arrow ?? "1234567890".indexOf(event.key)];
   button?.click();
 }
 
@@ -141,3 +189,4 @@ onClick(element("retry"), retry);
 onClick(element("export"), download);
 document.addEventListener("keydown", onKey);
 send("next");
+poll();

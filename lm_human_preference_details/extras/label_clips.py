@@ -1,0 +1,73 @@
+"""train_gym.py's side of the labelling page: make clips, put them in the run's store, and wait for the answers."""
+
+import io
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from PIL import Image
+
+from lm_human_preference_details import runs
+from lm_human_preference_details.extras.label_store import CLIPS, STORE_IN_A_RUN, Choice, Item, Media, Store
+from lm_human_preference_details.messages import UserError, say
+
+FRAME_MS, LAST_FRAME_MS = 60, 600  # 25 steps take the paper's 1 to 2 seconds; the pause shows where a loop restarts
+LONGEST_SIDE = 300
+POLL_SECONDS = 0.2
+
+
+def gif(frames: Iterable[Any]) -> bytes:
+    """Frames (height, width, 3) as an animation that any browser plays."""
+    images = []
+    for frame in frames:
+        image = Image.fromarray(frame).convert("RGB")
+        images.append(image.reduce(-(-max(image.size) // LONGEST_SIDE)).quantize(64, Image.Quantize.FASTOCTREE))
+    durations, file = [FRAME_MS] * (len(images) - 1) + [LAST_FRAME_MS], io.BytesIO()
+    images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0)
+    return file.getvalue()
+
+
+class Page(ExitStack):
+    """Use as `with Page(run) as page`. From the first question on, it serves this run and those beside it."""
+
+    def __init__(self, run: runs.Run) -> None:
+        super().__init__()
+        self.run, self.url = run, ""
+
+    def serve(self) -> None:
+        from lm_human_preference_details.extras import label_server as server  # only a human labeller needs it
+
+        folder = self.run.dir.resolve().parent
+        self.store = Store(folder / STORE_IN_A_RUN)
+        self.store.add(CLIPS, [])
+        try:
+            listener = self.enter_context(server.listen(server.LOOPBACK, self.run.args.port))
+        except UserError:  # another run has the port
+            listener = self.enter_context(server.listen(server.LOOPBACK, 0))
+        web = server.make_server(server.make_app(lambda: server.runs_in(folder.parent) | server.runs_in(folder)))
+        thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
+        thread.start()
+        self.callback(thread.join, 5)
+        self.callback(setattr, web, "should_exit", True)
+        self.url = server.page_url(server.LOOPBACK, listener.getsockname()[1], run=server.printable_name(folder.name))
+
+    def ask(self, count: int, clips: Callable[[int], Iterable[Iterable[Any]]]) -> list[Choice]:
+        """The answers to pairs 0 to `count` - 1. `clips` is called only for a pair that the store does not have."""
+        if not self.url:
+            self.serve()
+        if missing := count - len(self.answers(count)):
+            say(f"Waiting for {missing} answer{'s' * (missing > 1)} at {self.url}")
+        for n in range(self.store.progress(CLIPS).total, count):  # one by one, so that labelling can start at once
+            self.run.stop_before_step()
+            options = [Media("image/gif", gif(frames)) for frames in clips(n)]
+            self.store.add(CLIPS, [Item(f"pair-{n}", self.run.args.env_id, options)])
+        while len(answers := self.answers(count)) < count:
+            self.run.stop_before_step()
+            time.sleep(POLL_SECONDS)
+        return answers
+
+    def answers(self, count: int) -> list[Choice]:
+        choices = {answer.key: answer.choice for answer in self.store.answers(CLIPS)}
+        return [choices[key] for n in range(count) if (key := f"pair-{n}") in choices]

@@ -1,0 +1,124 @@
+"""train_gym.py --labeler human: the page, the waiting, and restarts of either side."""
+
+import base64
+import io
+import re
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from browser import chromium, read, serving
+from fastapi.testclient import TestClient
+from PIL import Image
+from processes import finish, start
+from test_gym import SCRIPT, SMALL, flags, small
+from toys import assert_same_stage, curves
+
+from lm_human_preference_details.extras import label_server, train_gym
+from lm_human_preference_details.extras.label_store import CLIPS, STORE_IN_A_RUN, Item, Media, Store
+from lm_human_preference_details.runs.tensors import read_tensors
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+@contextmanager
+def training(run_dir):
+    """A run that waits for answers: (the page's URL, its process)."""
+    options = flags(**SMALL, env_id="Pendulum-v1", labeler="human", port=0, run_dir=run_dir)
+    (process,) = start([SCRIPT, *options])
+    try:
+        yield wait_for(lambda: re.search(r"answers? at (http://\S+)", Path(process.name).read_text()))[1], process
+    finally:
+        process.kill()
+
+
+def better_clip(run_dir, key):
+    rounds = sorted(Path(run_dir).glob("gym/clips/*.safetensors"))
+    returns = [pair for path in rounds for pair in read_tensors(path)["true_returns"]]
+    return int(returns[int(key.removeprefix("pair-"))].argmax())
+
+
+def answer_as_the_oracle(url, run_dir, count):
+    def post(action, **fields):
+        return httpx.post(url.replace("/?", f"/api/{action}?"), json={"labeller": "test", **fields}).json()
+
+    for _ in range(count):
+        key = wait_for(lambda: post("next")["item"])["key"]
+        assert post("answer", key=key, choice=better_clip(run_dir, key))["outcome"] == "saved"
+
+
+def test_no_answer_is_lost_or_asked_again_whichever_side_stops():
+    store = Path("runs/mine", STORE_IN_A_RUN)
+    with training("runs/mine") as (url, process):
+        answer_as_the_oracle(url, "runs/mine", 4)  # the first round and one more, and then it is killed
+        wait_for(lambda: Store(store).progress(CLIPS).total == 9)
+    with serving("runs") as (url, _):
+        answer_as_the_oracle(f"{url}?run=mine", "runs/mine", 2)
+    with training("runs/mine") as (url, process):
+        process.terminate()
+        codes, (output,) = finish([process])
+        assert codes == [128 + signal.SIGTERM] and "Waiting for 3 answers" in output and "after step 1" in output
+    with training("runs/mine") as (url, process):
+        answer_as_the_oracle(url, "runs/mine", 6)
+        assert finish([process])[0] == [0]
+    assert Store(store).progress(CLIPS).total == 12
+    train_gym.train(small("oracle", env_id="Pendulum-v1"))
+    assert_same_stage("runs/mine/gym", "oracle/gym", exact=True)
+
+
+def add_run(folder, pairs):
+    (folder / "gym").mkdir(parents=True)
+    clips = [Media("image/gif", b"first"), Media("image/gif", b"second")]
+    Store(folder / STORE_IN_A_RUN).add(CLIPS, [Item(f"pair-{n}", "CartPole-v1", clips) for n in range(pairs)])
+
+
+def test_runs_are_listed_by_name_and_keep_their_own_answers(tmp_path):
+    for name, pairs in (("a", 0), ("b", 2), ("damaged", 1)):
+        add_run(tmp_path / name, pairs)
+    (tmp_path / "damaged" / STORE_IN_A_RUN).write_text("not a store")
+    client = TestClient(label_server.make_app(lambda: label_server.runs_in(tmp_path)), base_url="http://127.0.0.1")
+    assert client.post("/api/next", json={"labeller": "test"}).json()["name"] == "b"
+    add_run(tmp_path / "c & d", 1)
+    body = {"labeller": "test", "key": "pair-0", "choice": 1}
+    reply = client.post("/api/answer", params={"run": "c & d"}, json=body).json()
+    assert reply["runs"] == [{"name": "a", "left": 0}, {"name": "b", "left": 2}, {"name": "c & d", "left": 0}]
+    assert "no run named 'gone'" in client.post("/api/answer?run=gone", json=body).text
+    assert "not exported" in client.get("/api/export", params={"run": "c & d"}).text
+
+
+@pytest.mark.slow
+def test_real_clips_are_labelled_through_the_page_and_training_takes_them_up(tmp_path):
+    add_run(tmp_path / "runs/another", 0)
+    with training("runs/mine") as (url, process), chromium() as browser:
+        page, store = browser.new_page(viewport={"width": 900, "height": 760}), Store(f"runs/mine/{STORE_IN_A_RUN}")
+        page.goto(url)
+        page.click("#runs a:has-text('another')")
+        page.wait_for_selector("#name:has-text('another')")
+        assert read(page)[0] == "done"
+        page.click("#runs a:has-text('mine')")
+        expected = []
+        for n, key in enumerate(["ArrowLeft", "t", "ArrowRight", "c"] * 3):
+            page.wait_for_selector("[data-state=ready] .clip")  # between rounds, the page goes on by itself
+            clips = page.locator(".clip").all()
+            shown = [base64.b64decode(clip.get_attribute("src").split(",")[1]) for clip in clips]
+            stored = [option.content for option in store.items(CLIPS, [f"pair-{n}"])[0].options]
+            assert sorted(shown) == sorted(stored) and Image.open(io.BytesIO(shown[0])).n_frames == 5
+            assert [clip.evaluate("c => c.decode().then(() => c.naturalWidth)") for clip in clips] == [250, 250]
+            left, right = (clip.bounding_box() for clip in clips)
+            assert left["y"] == right["y"] and left["x"] < right["x"]
+            page.screenshot(path=tmp_path / "page.png")
+            page.keyboard.press(key)
+            expected.append({"t": "tie", "c": "cant_tell"}.get(key) or stored.index(shown[key == "ArrowRight"]))
+        assert finish([process])[0] == [0]
+        page.wait_for_selector(":is(#notice, #failure):visible")
+    assert [answer.choice for answer in store.answers(CLIPS)] == expected
+    assert [line.get("labels") for line in curves("runs/mine/gym")] == [3, 7, 9, None]
