@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers.utils.logging import disable_progress_bar
 
 from lm_human_preference_details.runs import files, tensors
 from lm_human_preference_details.runs.config import FORMAT_VERSION
@@ -19,6 +20,7 @@ def write_weights(folder: Path, model: torch.nn.Module) -> None:
 
 def write_model(folder: Path, model: Any, tokenizer: Any) -> None:
     model.config.format_version = FORMAT_VERSION
+    disable_progress_bar()
     with files.atomic(folder) as partial:
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)

@@ -1,0 +1,126 @@
+"""A PPO run made with --save-rollouts, opened again: its episodes, its reward, and the model that it started from."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from lm_human_preference_details import checks, data
+from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.checks import functions, models
+from lm_human_preference_details.messages import UserError, first_line, say
+from lm_human_preference_details.runs.config import read_config
+
+Episode = tuple[str, str, float, float]  # query, response, score, the response's log-probability
+HOLD_OUT_EVERY = 5
+
+
+def read_episode(line: bytes) -> Episode:
+    record = json.loads(line)
+    query, response = record["query"], record["response"]
+    score, logprob = float(record["score"]), math.fsum(record["logprobs"])
+    if not (isinstance(query, str) and query and isinstance(response, str) and math.isfinite(score + logprob)):
+        raise ValueError("a field has the wrong kind of value")
+    (query + response).encode()  # half of a surrogate pair is no text
+    return query, response, score, logprob
+
+
+def read_episodes(path: Path) -> list[Episode]:
+    episodes: list[Episode] = []
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    episodes.append(read_episode(line))
+                except ValueError:
+                    if line.endswith(b"\n"):  # or else the run was writing it when it was killed
+                        raise
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        place = f"{path}, line {len(episodes) + 1}"
+        raise UserError(f"{place} is not an episode ({type(error).__name__}: {first_line(error)}).") from None
+    return episodes
+
+
+class PolicyRun:
+    """The episodes of every fifth prompt are `held_out`, the rest `episodes`. Both are in the order of training."""
+
+    def __init__(self, folder: str, at_least: int, accelerator: Accelerator) -> None:
+        run = Path(folder).expanduser()
+        self.dir, self.accelerator = run / "policy" if (run / "policy").is_dir() else run, accelerator
+        if not (self.dir / "rollouts.jsonl").is_file():
+            raise UserError(
+                f"--source {folder} has no policy/rollouts.jsonl. Give bandit or darkroom alone, "
+                "or the folders of PPO runs made with --save-rollouts."
+            )
+        self.read_settings(read_config(self.dir / "config.json"))
+        episodes = read_episodes(self.dir / "rollouts.jsonl")
+        self.fingerprint = hashlib.sha256(json.dumps(episodes).encode()).hexdigest()
+        prompts = sorted({episode[0] for episode in episodes}, key=ppo.seed_for)
+        fresh = set(prompts[::HOLD_OUT_EVERY])
+        self.episodes = [episode for episode in episodes if episode[0] not in fresh]
+        self.held_out = [episode for episode in episodes if episode[0] in fresh]
+        counts = f"{len(self.episodes):,} episodes to train on and {len(self.held_out):,} with other prompts to test on"
+        if min(len(self.episodes), len(self.held_out)) < at_least:
+            raise UserError(f"{folder} has {counts}; both must reach --history-length, {at_least}.")
+        say(f"{folder}: {counts}")
+
+    def read_settings(self, config: dict[str, Any]) -> None:
+        """Whatever the evaluation will need is looked for now, before any training."""
+        try:
+            self.task = ppo.Task(**{option.name: config["task"][option.name] for option in fields(ppo.Task)})
+            self.base_model, function = config["base_model"], config["rewards"]["function"]
+            places = [str(self.dir.resolve().parent / "reward/model"), config["rewards"]["trained_model"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.dir / 'config.json'} is not that of a PPO run (it lacks {error}).") from None
+        self.tokenizer = checks.load_tokenizer(self.base_model)
+        self.function = functions.load_reward_function(function) if function else None
+        if not function:  # the run's folder may have moved
+            wanted = config["fingerprints"].get("rewards.trained_model")
+            if not (found := [place for place in places if place and models.model_fingerprint(place) == wanted]):
+                raise UserError(f"the reward model of {self.dir} is no longer at {places[1]}. Put it back there.")
+            self.reward_model = found[0]
+
+    @cached_property
+    def scorer(self) -> Callable[[Tensor, Tensor], Tensor]:
+        if self.function:
+            inputs = checks.Inputs(self.tokenizer, None, {}, reward_function=self.function)
+            return partial(ppo.function_scores, inputs, self.accelerator)
+        return ppo.Scorer(self.reward_model, self.tokenizer, 32, self.accelerator)
+
+    @cached_property
+    def base_lm(self) -> Any:
+        return ppo.load_model(AutoModelForCausalLM, self.base_model, self.accelerator)
+
+    def score(self, queries: list[str], responses: list[str]) -> list[float]:
+        """As PPO scored its own: at most a response's length, truncated and penalised by the task's rules."""
+        R, device = self.task.response_length, self.accelerator.device
+        rows = torch.tensor(
+            [(ids + [ppo.PAD] * R)[:R] for ids in data.encode(self.tokenizer, responses)], device=device
+        )
+        prompts = [ids[-self.task.query_length :] for ids in data.encode(self.tokenizer, queries)]
+        return ppo.score_responses(self.scorer, ppo.pad_left(prompts, device), rows, self.task).tolist()
+
+    def base_responses(self, queries: list[str]) -> list[str]:
+        task, lm = self.task, self.base_lm
+        prefix, suffix, *prompts = data.encode(self.tokenizer, [task.query_prefix, task.query_suffix, *queries])
+        contexts = ppo.pad_left([prefix + ids[-task.query_length :] + suffix for ids in prompts], lm.device)
+        noise = ppo.gumbel_noise(lm, len(queries), task.response_length, int(torch.randint(2**31, ())))
+        return data.decode(self.tokenizer, ppo.sample_responses(lm, contexts, noise, task.temperature)[0])
+
+
+def run_by_run(method: Callable[..., list[Any]], owners: list[PolicyRun], *columns: list[str]) -> list[Any]:
+    """Row i of the columns belongs to `owners[i]`. Each run gets its rows in one batch."""
+    results: dict[int, Any] = {}
+    for run in dict.fromkeys(owners):
+        rows = [row for row, owner in enumerate(owners) if owner is run]
+        results |= zip(rows, method(run, *([column[row] for row in rows] for column in columns)), strict=True)
+    return [results[row] for row in range(len(owners))]
