@@ -43,8 +43,9 @@ def new_tokenizer(texts: list[str], whole_lines: bool) -> Any:
     backend, as_bytes = Tokenizer(BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not whole_lines)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("\n", "merged_with_previous"), as_bytes])
     backend.decoder = decoders.ByteLevel()
-    options = {"special_tokens": [END_OF_TEXT], "initial_alphabet": as_bytes.alphabet(), "show_progress": False}
-    backend.train_from_iterator(texts, BpeTrainer(vocab_size=2000, **options))
+    alphabet = as_bytes.alphabet()
+    trainer = BpeTrainer(vocab_size=2000, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
 
 

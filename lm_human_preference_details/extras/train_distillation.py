@@ -475,7 +475,7 @@ def make_model(source: Any, tokens: Any, args: Args, accelerator: Accelerator) -
     if args.base_model:
         lm = ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator)
     else:
-        sizes = {"n_layer": args.num_layers, "n_embd": args.width, "n_head": args.width // 16}
+        sizes: dict[str, Any] = {"n_layer": args.num_layers, "n_embd": args.width, "n_head": args.width // 16}
         sizes |= {"vocab_size": len(tokens.tokenizer), "n_positions": tokens.longest_history}
         config = GPT2Config(**sizes, activation_function="gelu", bos_token_id=0, eos_token_id=0)
         lm = GPT2LMHeadModel(config).eval()  # no dropout
