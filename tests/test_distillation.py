@@ -91,7 +91,8 @@ def test_the_text_format_round_trips(steps):
 
 def test_the_text_of_a_step():
     assert "".join(ad.turns([ad.Step("a\nb", "c", 1.5)])) == "prompt: a\\nb\ncompletion: c\nreward: 1.50\n###\n"
-    assert ad.turns([ad.Step(0, 3, 1.0)]) == ["state 0\n", "action 3\n", "reward 1, state 0\n"]
+    assert ad.turns([ad.Step(0, 3, 1.0)]) == ["state 0\n", "action 3\n", "reward 1\n"]
+    assert ad.turns([ad.Step(0, 3, 1.0), ad.Step(7, 0, 0.0)])[2] == "reward 1, state 7\n"
 
 
 @torch.no_grad()
@@ -118,6 +119,30 @@ def test_the_evaluation_credits_a_learner_and_not_its_control():
     stats = ad.statistics(ad.evaluate(WinStayLoseShift(), ad.GameHistories(ad.Bandits, 1, 40, rng()), ad.Args()))
     assert 0.5 < stats["eval/share_of_source_gain"] < 0.8 and abs(stats["eval/control_share"]) < 0.1
     assert stats["eval/random_reward"] == pytest.approx((0.85 + 4 * 0.15) / 5, abs=0.02)
+
+
+def test_a_source_that_gains_nothing_has_no_shares():
+    rewards = {name: np.full((2, 4), x) for name, x in {"model": 0, "control": 0, "source": 1, "random": 2}.items()}
+    assert math.isnan(ad.statistics(rewards)["eval/share_of_source_gain"])
+
+
+def test_a_fresh_prompt_of_any_length_fits_whole(ppo_run):
+    run, prompt = PolicyRun(ppo_run, 3, runs.connect()), "Quite unlike the prompts of training, and far longer"
+    run.held_out.append((prompt, "", 0, 0))
+    tokens = ad.make_tokens(ad.RolloutHistories([run], 9, 3, rng()), small(None, history_length=3))
+    turn = ad.world_text(ad.Step("", "", -1.23), prompt)
+    assert tokens.tokenizer.decode(tokens.fitted("", turn)) == turn
+
+
+def test_an_edited_reward_function_is_noticed(toy, capsys, monkeypatch):
+    Path("edited_reward.py").write_text("def score(_, texts): return [len(set(text)) for text in texts]")
+    options = {"rewards__trained_model": ..., "rewards__function": "edited_reward:score", "task__truncate_token": None}
+    toy.train("policy", "run", save_rollouts=True, **options)
+    PolicyRun("run", 3, runs.connect())
+    assert "Warning" not in capsys.readouterr().out
+    monkeypatch.setattr("edited_reward.score", lambda _, texts: [100] * len(texts))
+    PolicyRun("run", 3, runs.connect())
+    assert "no longer gives the scores" in capsys.readouterr().out
 
 
 def test_a_completion_is_scored_as_the_run_scored_its_own_even_after_a_move(toy):

@@ -173,6 +173,7 @@ def test_damaged_clips_are_reported_and_left_alone(damage, monkeypatch):
         ({"env_id": "FrozenLake-v1"}, "observes Discrete"),
         ({"clip_length": 41}, "--clip-length is 41"),
         ({"num_labels": 0}, "--num-labels is 0"),
+        ({"gamma": 1}, "--gamma must be below 1"),
         ({"port": 70000}, "--port is 70000"),
     ],
 )
@@ -180,6 +181,10 @@ def test_bad_options_are_refused_before_anything_is_written(changes, message):
     with pytest.raises(UserError, match=message):
         gym.train(small("run", **changes))
     assert not Path("run").exists()
+
+
+def test_a_game_with_no_idle_move_starts_too():
+    assert gym.make_env("ALE/Backgammon-v5").reset(seed=0)[0].shape == (4, 84, 84)
 
 
 def test_a_nan_stops_the_run():

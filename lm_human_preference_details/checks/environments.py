@@ -60,6 +60,8 @@ def check_gym_settings(args: Any, accelerator: Accelerator) -> Any:
     check_ranges(args)
     if args.clip_length > args.episode_length:
         raise UserError(f"--clip-length is {args.clip_length}, and --episode-length only {args.episode_length}.")
+    if args.gamma == 1:
+        raise UserError("--gamma must be below 1: these tasks have no end, so undiscounted values would be infinite.")
     check_environment(args.env_id)
     tracking.check_login(args.track, accelerator)
     return replace(args, run_dir=runs.new_run_dir(args, args.env_id.replace(":", "/").split("/")[-1]))

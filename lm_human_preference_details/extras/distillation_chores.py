@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,8 @@ def new_tokenizer(texts: list[str], whole_lines: bool) -> Any:
 class TurnTokens(dict[str, list[int]]):
     """The token ids of each turn in the histories. A history is the world's turn, the agent's, ..., the world's."""
 
-    def __init__(self, histories: Iterable[list[str]], args: Any, is_game: bool) -> None:
+    def __init__(self, histories: Iterable[list[str]], args: Any, is_game: bool, room_for: Sequence[str] = ()) -> None:
+        """`room_for` has turns of the world that only the evaluation will show."""
         world, actions = set[str](), set[str]()
         for turns in histories:
             world.update(turns[::2])
@@ -65,6 +66,7 @@ class TurnTokens(dict[str, list[int]]):
             self.tokenizer = new_tokenizer(texts, whole_lines=is_game)
         super().__init__(zip(texts, data.encode(self.tokenizer, texts), strict=True))
         self.longest_world, self.longest_action = (max(len(self[text]) for text in kind) for kind in (world, actions))
+        self.longest_world = max([self.longest_world, *map(len, data.encode(self.tokenizer, room_for))])
         step = self.longest_world + self.longest_action
         self.longest_history = args.history_length * step + self.longest_world
         if limit and self.longest_history > limit:
@@ -74,9 +76,12 @@ class TurnTokens(dict[str, list[int]]):
             )
 
     def fitted(self, action: str, world: str) -> list[int]:
-        """Two turns of the evaluation. One that is longer than any in training loses its start, so that all fit."""
-        first, second = (self.get(text) or data.encode(self.tokenizer, [text])[0] for text in (action, world))
-        return first[-self.longest_action :] + second[-self.longest_world :]
+        """Two turns of the evaluation. One that is too long for its room keeps its start, and its last token."""
+        tokens = []
+        for text, room in ((action, self.longest_action), (world, self.longest_world)):
+            ids = self.get(text) or data.encode(self.tokenizer, [text])[0]
+            tokens += ids[:-1][: room - 1] + ids[-1:]
+        return tokens
 
 
 def inputs(args: Any, source: Any, tokens: TurnTokens | None) -> checks.Inputs:

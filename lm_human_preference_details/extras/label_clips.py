@@ -66,6 +66,8 @@ class Page(ExitStack):
         while len(answers := self.answers(count)) < count:
             self.run.stop_before_step()
             time.sleep(POLL_SECONDS)
+        if all(isinstance(answer, str) for answer in answers):
+            say("No clip has won yet, so the learned reward is noise until one does.")
         return answers
 
     def answers(self, count: int) -> list[Choice]:

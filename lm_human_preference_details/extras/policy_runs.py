@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
@@ -35,23 +36,24 @@ def read_episode(line: bytes) -> Episode:
 
 
 def read_episodes(path: Path) -> list[Episode]:
-    episodes: list[Episode] = []
+    episodes, number = [], 0
     try:
         with path.open("rb") as file:
             for line in file:
+                number += 1
                 try:
                     episodes.append(read_episode(line))
                 except ValueError:
-                    if line.endswith(b"\n"):  # or else the run was writing it when it was killed
+                    if line.strip() and line.endswith(b"\n"):  # a killed run may leave half a line at the end
                         raise
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        place = f"{path}, line {len(episodes) + 1}"
-        raise UserError(f"{place} is not an episode ({type(error).__name__}: {first_line(error)}).") from None
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"{path}, line {number} is not an episode ({reason}).") from None
     return episodes
 
 
 class PolicyRun:
-    """The episodes of every fifth prompt are `held_out`, the rest `episodes`. Both are in the order of training."""
+    """The episodes of a fifth of the prompts are `held_out`, the rest `episodes`. Both are in the order of training."""
 
     def __init__(self, folder: str, at_least: int, accelerator: Accelerator) -> None:
         run = Path(folder).expanduser()
@@ -64,14 +66,18 @@ class PolicyRun:
         self.read_settings(read_config(self.dir / "config.json"))
         episodes = read_episodes(self.dir / "rollouts.jsonl")
         self.fingerprint = hashlib.sha256(json.dumps(episodes).encode()).hexdigest()
-        prompts = sorted({episode[0] for episode in episodes}, key=ppo.seed_for)
-        fresh = set(prompts[::HOLD_OUT_EVERY])
+        # By the prompt's text alone, so that no run trains on what another holds out.
+        fresh = {query for query, *_ in episodes if ppo.seed_for(query) % HOLD_OUT_EVERY == 0}
         self.episodes = [episode for episode in episodes if episode[0] not in fresh]
         self.held_out = [episode for episode in episodes if episode[0] in fresh]
         counts = f"{len(self.episodes):,} episodes to train on and {len(self.held_out):,} with other prompts to test on"
         if min(len(self.episodes), len(self.held_out)) < at_least:
             raise UserError(f"{folder} has {counts}; both must reach --history-length, {at_least}.")
         say(f"{folder}: {counts}")
+        if self.function:  # code has no fingerprint
+            queries, responses, scores, _ = map(list, zip(*episodes[:16], strict=True))
+            if not np.isclose(self.score(queries, responses), scores, atol=1e-3).mean() >= 0.5:
+                say(f"Warning: the reward function of {folder} no longer gives the scores that the run recorded.")
 
     def read_settings(self, config: dict[str, Any]) -> None:
         """Whatever the evaluation will need is looked for now, before any training."""

@@ -8,8 +8,9 @@ A source learner solves many tasks, each from scratch. A transformer learns to p
 so far. To do that well it must predict the learning too: so with frozen weights, on a task that it has never seen, its
 own actions improve as its context fills. See docs/distillation.md.
 
-Departures from the paper: Thompson sampling and Q-learning in place of UCB and A3C; a context is one whole subsampled
-history, not a window on it; a step is one token, or some lines of text; rewards and states are predicted too.
+Departures from the paper: Thompson sampling and Q-learning in place of UCB and A3C; fewer arms and a smaller room; a
+context is one whole subsampled history, not a window on it; a step is one token, or some lines of text; rewards and
+states are predicted too.
 
 Shapes: B histories of T steps, A actions, D the transformer's width.
 """
@@ -66,7 +67,7 @@ class Args:
     batch_size: int = 64
     """histories in a step"""
     lr: float = 3e-3
-    """the highest learning rate: it rises over a tenth of the steps, then falls in a line"""
+    """the learning rate falls in a line from this, after a warm-up over a tenth of the steps"""
 
     save_interval: int | None = 100
     """steps between checkpoints"""
@@ -122,7 +123,10 @@ class Bandits:
         if fresh:
             self.means[self.rows, rng.integers(self.num_actions, size=count)] = rng.uniform(0.7, 1, count)
 
-    def states(self, t: int, states: Any, actions: Any) -> Any:
+    def unrelated(self) -> "Bandits":
+        return Bandits(len(self.rows), self.rng, fresh=True)
+
+    def states(self, t: int, last_states: Any, last_actions: Any) -> Any:
         return np.zeros_like(self.rows)
 
     def rewards(self, t: int, states: Any, actions: Any) -> Any:
@@ -133,8 +137,10 @@ class Bandits:
         grid = (np.arange(32, dtype=np.float32) + 0.5) / 32  # the values that an arm's mean could have
         beliefs, steps = np.full((*self.means.shape, 32), 1 / 32, np.float32), []
         for t in range(T):
-            below = beliefs.cumsum(2) - beliefs / 2 + 1e-30  # the chance that the arm is below each value
-            best = (beliefs / below * below.prod(1, keepdims=True)).sum(2)  # it is there, and all the others below
+            # P(a is best) = the sum over x of P(mean of a = x) * the product over the other arms of P(mean < x).
+            below = beliefs.cumsum(2) - beliefs / 2 + 1e-30  # (B, A, 32), like the beliefs
+            others_below = below.prod(1, keepdims=True) / below
+            best = (beliefs * others_below).sum(2)  # (B, A)
             best /= best.sum(1, keepdims=True)
             actions = draw(best, self.rng)
             rewards = self.rewards(t, None, actions)
@@ -157,11 +163,16 @@ class DarkRooms:
         self.rows, self.rng = np.arange(count), rng
         self.goals = rng.choice([cell for cell in range(25) if (cell in self.FRESH_GOALS) == fresh], count)
 
-    def move(self, states: Any, actions: Any) -> np.ndarray:
-        return (np.stack(np.divmod(states, 5), 1) + self.MOVES[actions]).clip(0, 4) @ (5, 1)
+    def unrelated(self) -> "DarkRooms":
+        rooms = DarkRooms(len(self.rows), self.rng, fresh=True)
+        rooms.goals = self.rng.integers(25, size=len(self.rows))  # anywhere: of five fresh goals, two often agree
+        return rooms
 
-    def states(self, t: int, states: Any, actions: Any) -> Any:
-        return self.move(states, actions) if t % self.episode_length else np.full_like(self.rows, 12)
+    def move(self, states: Any, actions: Any) -> np.ndarray:
+        return (np.stack(np.divmod(states, 5), 1) + self.MOVES[actions]).clip(0, 4) @ (5, 1)  # 5 * row + column
+
+    def states(self, t: int, last_states: Any, last_actions: Any) -> Any:
+        return self.move(last_states, last_actions) if t % self.episode_length else np.full_like(self.rows, 12)
 
     def rewards(self, t: int, states: Any, actions: Any) -> Any:
         return (self.move(states, actions) == self.goals).astype(float)
@@ -209,12 +220,11 @@ class GameHistories(Dataset):
 
     def trial(self, count: int, rng: Generator) -> Trial:
         tasks = self.game(count, rng, fresh=True)
-        unrelated = self.game(count, rng, fresh=self.game is Bandits)  # with so few fresh goals, two would often agree
 
         def random_actor(*_: object) -> list[int]:
             return rng.integers(self.game.num_actions, size=count).tolist()
 
-        return Trial(tasks.states, tasks.rewards, unrelated.rewards, random_actor, tasks.learn(self.T)[..., 2])
+        return Trial(tasks.states, tasks.rewards, tasks.unrelated().rewards, random_actor, tasks.learn(self.T)[..., 2])
 
 
 class RolloutHistories(Dataset):
@@ -237,9 +247,9 @@ class RolloutHistories(Dataset):
 
     def trial(self, count: int, rng: Generator) -> Trial:
         """The rewards are those of the runs, so what is fresh here is the prompts. The random policy is the one that
-        PPO started from. The unrelated rewards are those of another history: they rise, whatever the model writes."""
-        sources = [self.sources[n % len(self.sources)] for n in range(count)]
-        histories, others = ([self.subsample(source.held_out, rng) for source in sources] for _ in range(2))
+        PPO started from. The unrelated rewards are another history's: they rise, whatever the model writes."""
+        sources, next_sources = ([self.sources[n % len(self.sources)] for n in range(k, k + count)] for k in (0, 1))
+        histories, others = ([self.subsample(run.held_out, rng) for run in each] for each in (sources, next_sources))
         return Trial(
             states=lambda t, *_: [history[t].state for history in histories],
             rewards=lambda t, *texts: run_by_run(PolicyRun.score, sources, *texts),
@@ -276,7 +286,7 @@ class StepTransformer(nn.Module):
     def forward(self, states: Tensor, actions: Tensor, rewards: Tensor) -> Tensor:
         """(B, T) each -> (B, T, D). The last action and reward are not read."""
         T = states.shape[1]
-        outcomes = F.pad(self.outcome(2 * actions + rewards)[:, :-1], (0, 0, 1, 0))
+        outcomes = F.pad(self.outcome(2 * actions + rewards)[:, :-1], (0, 0, 1, 0))  # token t gets step t - 1's
         hidden = self.state(states) + outcomes + self.position.weight[:T]
         future = nn.Transformer.generate_square_subsequent_mask(T, states.device)
         for layer in self.layers:
@@ -306,6 +316,8 @@ class StepTransformer(nn.Module):
 
 # ---- 2b. The language format: a history as text, for a stock language model ----
 #
+#     of RLHF:                                  of a game:
+#
 #     prompt: The film was                      state 12
 #     completion:  a delight.\nI                action 3
 #     reward: 1.25                              reward 0, state 11
@@ -326,11 +338,12 @@ def unescape(line: str) -> str:
     return re.sub(escapes, lambda match: meant.get(match[1]) or chr(int(match[1][1:], 16)), line)
 
 
-def world_text(reward: float | None, state: Any) -> str:
-    """What the world says between two actions. No reward comes before the first, and no state after the last."""
-    if isinstance(state, int):
-        return f"state {state}\n" if reward is None else f"reward {reward:.0f}, state {state}\n"
-    closing = "" if reward is None else f"reward: {reward:.2f}\n###\n"
+def world_text(last: Step | None, state: Any) -> str:
+    """What the world says between two actions. No step comes before the first, and no state after the last."""
+    if isinstance(last.state if last else state, int):
+        parts = ([f"reward {last.reward:.0f}"] if last else []) + ([] if state is None else [f"state {state}"])
+        return ", ".join(parts) + "\n"
+    closing = f"reward: {last.reward:.2f}\n###\n" if last else ""
     return closing + ("" if state is None else f"prompt: {escape(state)}\ncompletion:")
 
 
@@ -340,11 +353,11 @@ def action_text(action: Any) -> str:
 
 def turns(history: History) -> list[str]:
     """The history's text, cut where the world and the agent take turns. Each turn is tokenised by itself."""
-    texts, reward = [], None
+    texts, last = [], None
     for step in history:
-        texts += [world_text(reward, step.state), action_text(step.action)]
-        reward = step.reward
-    return [*texts, world_text(reward, None if isinstance(step.state, str) else step.state)]
+        texts += [world_text(last, step.state), action_text(step.action)]
+        last = step
+    return [*texts, world_text(last, None)]
 
 
 def read_rollout_text(text: str) -> History:
@@ -397,7 +410,7 @@ class TextTransformer(nn.Module):
         def act(histories: list[History], states: list[Any]) -> list[Any]:
             nonlocal context
             news = [  # what the cache has not seen: the last action as the world took it, and the world's answer
-                self.tokens.fitted(action_text(history[-1].action), world_text(history[-1].reward, state))
+                self.tokens.fitted(action_text(history[-1].action), world_text(history[-1], state))
                 if history
                 else self.tokens.fitted("", world_text(None, state))
                 for history, state in zip(histories, states, strict=True)
@@ -413,7 +426,7 @@ class TextTransformer(nn.Module):
 
 
 def act_online(actor: Actor, trial: Trial, control: bool = False) -> np.ndarray:
-    """The true rewards (B, T). The control is shown others: what it still gains, it does not owe to its rewards."""
+    """The true rewards (B, T). The control is shown another task's, so what it still gains is not from feedback."""
     B, T = trial.source_rewards.shape
     histories: list[History] = [[] for _ in range(B)]
     states = actions = None
@@ -444,7 +457,7 @@ def evaluate(model: Any, source: GameHistories | RolloutHistories, args: Args) -
 def statistics(rewards: dict[str, np.ndarray]) -> dict[str, float]:
     """A share is a gain over the random policy in the last quarter of the steps, as a part of the source's gain."""
     late = {name: each[:, 3 * each.shape[1] // 4 :].mean() for name, each in rewards.items()}
-    gain = late["source"] - late["random"] or math.nan
+    gain = late["source"] - late["random"] if late["source"] > late["random"] else math.nan
     return {
         "eval/share_of_source_gain": (late["model"] - late["random"]) / gain,
         "eval/control_share": (late["control"] - late["random"]) / gain,
@@ -467,6 +480,15 @@ def make_source(args: Args, accelerator: Accelerator) -> GameHistories | Rollout
     return RolloutHistories(sources, args.num_histories, args.history_length, rng)
 
 
+def make_tokens(source: GameHistories | RolloutHistories, args: Args) -> chores.TurnTokens:
+    texts = (turns(source[index]) for index in range(len(source)))
+    if isinstance(source, GameHistories):
+        return chores.TurnTokens(texts, args, is_game=True)
+    prompts = {episode[0] for run in source.sources for episode in run.held_out}
+    unseen = [world_text(Step("", "", -987.65), prompt) for prompt in prompts]  # after a reward that is long to write
+    return chores.TurnTokens(texts, args, is_game=False, room_for=unseen)
+
+
 def make_model(source: Any, tokens: Any, args: Args, accelerator: Accelerator) -> StepTransformer | TextTransformer:
     torch.manual_seed(ppo.seed_for(args.seed, "weights"))
     game: Any = source.game if isinstance(source, GameHistories) else None
@@ -486,8 +508,7 @@ def train(args: Args) -> Path:
     """Distil, or continue to, and return the model's folder."""
     accelerator = runs.connect(single_process=True)
     source = make_source(args, accelerator)
-    texts = (turns(source[index]) for index in range(len(source)))
-    tokens = chores.TurnTokens(texts, args, isinstance(source, GameHistories)) if args.format == "language" else None
+    tokens = make_tokens(source, args) if args.format == "language" else None
     with runs.Run("distillation", args, accelerator, chores.inputs(args, source, tokens)) as run:
         if run.finished:
             return run.model_dir
@@ -508,7 +529,7 @@ def train(args: Args) -> Path:
             optimizer.step()
             optimizer.zero_grad()
 
-            # The source's own loss on its actions: what a perfect copy of it would reach.
+            # The source's loss on its own actions is a floor for the model's loss on them.
             stats["source/action_loss"] = -np.mean([each.logprob for history in histories for each in history])
             if step == args.num_steps - 1:
                 rewards = evaluate(model, source, args)

@@ -81,7 +81,7 @@ class Args:
     lr: float = 1e-3
     """the agent's learning rate in the first update; it falls in a line"""
     gamma: float = 0.95
-    """the discount"""
+    """the discount, below 1"""
     lam: float = 0.9
     """GAE's lambda"""
     cliprange: float = 0.2
@@ -144,13 +144,17 @@ class StandStill(gym.Wrapper):
 def make_env(env_id: str) -> gym.Env:
     env = open_environment(env_id)  # with no time limit
     if env_id.startswith("ALE/"):
-        env = gym.wrappers.AtariPreprocessing(env)  # no-ops at the start, every 4th frame, grey, 84 x 84
+        noops = 30 if "NOOP" in env.get_wrapper_attr("get_action_meanings")() else 0  # at the start, for variety
+        env = gym.wrappers.AtariPreprocessing(env, noop_max=noops)  # every 4th frame, grey, 84 x 84
         below_the_score = np.arange(84)[:, None] >= SCORE_ROWS  # a predictor could read the true reward off the screen
         env = gym.wrappers.TransformObservation(env, lambda frame: frame * below_the_score, env.observation_space)
         env = gym.wrappers.FrameStackObservation(env, 4)
     if isinstance(space := env.action_space, gym.spaces.Box):
         env = gym.wrappers.TransformAction(env, lambda action: np.clip(action, space.low, space.high), space)
     return EndlessCartPole(env) if env_id.startswith("CartPole") else StandStill(env)
+
+
+# ---- 2. An agent that plays them ----
 
 
 class Network(nn.Module):
@@ -173,7 +177,8 @@ class Network(nn.Module):
 
     def forward(self, observations: Tensor, actions: Tensor | None = None) -> Tensor:
         x = observations.to(self.head.weight.device).float()
-        x = self.encoder(x / 255 if self.pixels else x.asinh())  # a cart that is never reset can roll a long way
+        # asinh is linear near 0 and logarithmic far out, which tames the numbers of a runaway cart.
+        x = self.encoder(x / 255 if self.pixels else x.asinh())
         if actions is not None:
             x = torch.cat([x, actions.to(x.device)], 1)
         return self.head(self.hidden(x)).cpu()
@@ -226,7 +231,7 @@ def play(agent: Agent, envs: list[gym.Env], length: int, seed: int) -> tuple[Epi
     return episodes, torch.tensor(true_rewards).T
 
 
-# ---- 2. Predict rewards ----
+# ---- 3. Predict rewards ----
 
 
 class Predictor(nn.Module):
@@ -236,6 +241,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.space: Any = env.action_space
         self.network = Network(env, 1, action_size(self.space))
+        # Of its rewards on all the clips asked about. As a Parameter, it is kept in checkpoints.
         self.mean_and_std = nn.Parameter(torch.tensor([0.0, 1.0]), requires_grad=False)
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
@@ -254,12 +260,12 @@ class Predictor(nn.Module):
 
 
 def learned_reward(predictors: list[Predictor], rewards: Tensor) -> Tensor:
-    """Comparisons fix no offset, and each predictor finds its own scale: standardise, then average. (K, B, T)"""
+    """Comparisons fix no offset, and each predictor has its own scale: standardise, then average. -> (B, T)"""
     mean, std = torch.stack([predictor.mean_and_std.cpu() for predictor in predictors]).T[..., None, None]
-    return ((rewards - mean) / std).mean(0)
+    return ((rewards - mean) / std).mean(0)  # rewards: (K, B, T)
 
 
-# ---- 3. Ask about the pairs of clips on which the predictors disagree ----
+# ---- 4. Ask about the pairs of clips on which the predictors disagree ----
 
 
 @dataclass
@@ -276,6 +282,7 @@ class Pairs:
 def label_schedule(args: Args, num_updates: int) -> dict[int, int]:
     """{update: new labels}. A quarter come first; the rest at a rate that falls as 1 / (time + a constant)."""
     rounds = min(args.num_rounds, num_updates)
+    # The share asked by time t, from 0 to 1. The logarithm is the integral of the rate, 1 / (t + 1/3).
     shares = 0.25 + 0.75 * np.log2(np.linspace(1, 4, rounds)) / 2 if rounds > 1 else np.ones(1)
     counts = np.diff(np.ceil(shares * args.num_labels), prepend=0)
     return {number * num_updates // rounds: int(count) for number, count in enumerate(counts) if count}
@@ -288,7 +295,9 @@ def choose_pairs(episodes: Episodes, rewards: Tensor, true_rewards: Tensor, coun
     rows, starts = torch.randint(B, (candidates, 2)), torch.randint(T - L + 1, (candidates, 2))
     steps = starts[..., None] + torch.arange(L)  # (candidates, 2, L)
     returns = rewards[:, rows[..., None], steps].sum(-1)  # (K, candidates, 2)
-    chosen = returns.softmax(-1)[..., 0].var(0, correction=0).argsort(descending=True, stable=True)[:count]
+    chance_that_first_wins = returns.softmax(-1)[..., 0]  # (K, candidates)
+    disagreement = chance_that_first_wins.var(0, correction=0)
+    chosen = disagreement.argsort(descending=True, stable=True)[:count]
     rows, clips = rows[chosen], (rows[chosen, :, None], steps[chosen])
     for_labeller = true_rewards[clips].sum(-1), episodes.seeds[rows], starts[chosen], episodes.actions[rows]
     return Pairs(episodes.observations[clips], episodes.actions[clips], *for_labeller)
@@ -322,7 +331,7 @@ def human_labels(pairs: Pairs, env: gym.Env, page: label_clips.Page) -> Tensor:
     return torch.tensor([mu[choice] for choice in page.ask(len(pairs.seeds), clips)])
 
 
-# ---- 4. Fit the predictors to the labels ----
+# ---- 5. Fit the predictors to the labels ----
 
 
 def preference_loss(rewards: Tensor, labels: Tensor) -> Tensor:
@@ -349,9 +358,10 @@ def fit_predictor(
     rewards = predictor.predict(pairs.observations.flatten(0, 1), pairs.actions.flatten(0, 1)).unflatten(0, (-1, 2))
     predictor.mean_and_std.copy_(torch.stack([rewards.mean(), rewards.std(correction=0) + 1e-6]))
     answered, decided = ~labels.isnan(), (labels == 0) | (labels == 1)
+    first_wins = rewards[:, 0].sum(1) > rewards[:, 1].sum(1)
     return {
         "train/loss": preference_loss(rewards[answered], labels[answered]),
-        "train/accuracy": (rewards.sum(2).argmin(1) == labels)[decided].float().mean(),
+        "train/accuracy": (first_wins == labels)[decided].float().mean(),
     }
 
 
@@ -367,7 +377,7 @@ def mean_of(stats: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([entry[name] for entry in stats]).mean() for name in stats[0]}
 
 
-# ---- 5. Improve the agent with PPO ----
+# ---- 6. Improve the agent with PPO ----
 
 
 @torch.no_grad()
@@ -450,7 +460,7 @@ def train(args: Args) -> Path:
             if update in schedule:  # a round of labels. The first, on the untrained agent's clips, is the pretraining.
                 rewards = predict_rewards(predictors, episodes)
                 new = choose_pairs(episodes, rewards, true_rewards, schedule[update], args.clip_length, update == 0)
-                pairs = Pairs(**run.accumulate("clips", [u for u in schedule if u <= update], vars(new)))
+                pairs = Pairs(**run.accumulate("clips", [u for u in schedule if u <= update], vars(new)))  # all so far
                 if args.labeler == "human":
                     labels = human_labels(pairs, envs[0], page)
                 else:
