@@ -52,8 +52,10 @@ def draw(results: dict[str, Any], path: Path) -> None:
             steps = np.linspace(0, args.total_timesteps / 1000, len(seeds[0]) + 1)[1:]
             axes.plot(steps, np.median(seeds, 0), COLOURS[labeler], label=labeler)
             axes.fill_between(steps, np.min(seeds, 0), np.max(seeds, 0), color=COLOURS[labeler], alpha=0.2, lw=0)
-        title = f"{env_id}, {args.num_labels} labels: median and range of {len(seeds)} seeds"
-        axes.set(title=title, xlabel="thousands of steps", ylabel="true return")
+        title = f"{env_id}, {args.num_labels} labels"
+        axes.set(
+            title=title, xlabel="thousands of steps", ylabel=f"true return: median and range of {len(seeds)} seeds"
+        )
         axes.legend()
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
