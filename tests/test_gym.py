@@ -79,6 +79,12 @@ def test_cartpole_goes_on_after_the_fall_and_is_rewarded_only_while_up(recwarn):
     assert 0 < rewards.mean() < 0.3 and angle.abs().max() > 2 and not recwarn
 
 
+def test_a_cart_that_has_rolled_far_away_can_be_filmed():
+    env = gym.make_env("CartPole-v1")
+    assert len(list(gym.film(env, 0, torch.ones(600, dtype=torch.long), start=598))) == 2
+    assert env.unwrapped.state[0] > 300
+
+
 def test_another_environment_stands_still_after_its_end():
     env = gym.StandStill(gymnasium.make("CartPole-v1"))
     for _ in range(2):

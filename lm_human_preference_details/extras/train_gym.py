@@ -122,6 +122,13 @@ class EndlessCartPole(gym.Wrapper):
         self.set_wrapper_attr("steps_beyond_terminated", None)  # or CartPole warns that its episode is over
         return observation, float(not fallen), False, False, info
 
+    def render(self) -> Any:
+        state = self.get_wrapper_attr("state")
+        self.set_wrapper_attr("state", np.array([np.clip(state[0], -10, 10), *state[1:]]))  # far out, pygame overflows
+        frame = self.env.render()
+        self.set_wrapper_attr("state", state)
+        return frame
+
 
 class StandStill(gym.Wrapper):
     """Any other environment shows its last observation once it has ended, and its true reward is then 0.
