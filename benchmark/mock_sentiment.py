@@ -141,7 +141,10 @@ def draw(results: dict[str, Any], path: Path) -> None:
         ylabel="gain, in deviations of the base model's",
     )
     for axes in (ours, paper, gap):
-        axes.legend(fontsize=8)
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(top=top + 0.2 * (top - bottom))  # room for the legend
+        axes.title.set_fontsize(11)
+        axes.legend(fontsize=8, loc="upper center", ncols=2)
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=100)
 

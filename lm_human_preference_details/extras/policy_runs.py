@@ -109,9 +109,9 @@ class PolicyRun:
     def score(self, queries: list[str], responses: list[str]) -> list[float]:
         """As PPO scored its own: at most a response's length, truncated and penalised by the task's rules."""
         R, device = self.task.response_length, self.accelerator.device
-        rows = torch.tensor(
-            [(ids + [ppo.PAD] * R)[:R] for ids in data.encode(self.tokenizer, responses)], device=device
-        )
+        # In a response, "<|endoftext|>" spells the token that the policy sampled.
+        tokens = self.tokenizer(list(responses), add_special_tokens=False, split_special_tokens=False)["input_ids"]
+        rows = torch.tensor([(ids + [ppo.PAD] * R)[:R] for ids in tokens], device=device)
         prompts = [ids[-self.task.query_length :] for ids in data.encode(self.tokenizer, queries)]
         return ppo.score_responses(self.scorer, ppo.pad_left(prompts, device), rows, self.task).tolist()
 

@@ -474,6 +474,7 @@ def train(args: Args) -> Path:
                     labels = synthetic_labels(pairs.true_returns, args.labeler, args.seed)
                 fits = [fit_predictor(each, pairs, labels, optimizer, args, k) for k, each in enumerate(predictors)]
                 stats |= mean_of(fits) | {"labels": (~labels.isnan()).sum()}
+                del new, pairs  # on Atari, a good part of the memory
 
             rewards = learned_reward(predictors, predict_rewards(predictors, episodes))  # (B, T)
             stats |= ppo_update(agent, episodes, rewards, optimizer, args) | {"learned_return": rewards.sum(1).mean()}
