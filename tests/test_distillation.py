@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import run_python
-from toys import LETTERS, PACKAGE, assert_same_stage, char_tokenizer, curves, make_model, read_jsonl
+from toys import (
+    LETTERS,
+    PACKAGE,
+    assert_same_stage,
+    char_tokenizer,
+    curves,
+    make_model,
+    random_text,
+    read_jsonl,
+    write_jsonl,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_human_preference_details import runs
@@ -231,7 +242,9 @@ def test_from_ppo_through_distillation_to_evaluation(toy):
     Path("vowel_reward.py").write_text("def count(_, texts): return [sum(map(t.count, 'aeiou')) for t in texts]")
     options = {"rewards__trained_model": ..., "rewards__function": "vowel_reward:count", "task__truncate_token": "None"}
     options |= {"ppo__total_episodes": 1920, "ppo__lr": 1e-2, "rewards__kl_coef": 0.01, "save_rollouts": True}
-    run_python(toy.command("policy", "ppo", **options))
+    # The toy's own 50 prompts would be learned by heart, and a fresh one would then derail the model.
+    prompts = write_jsonl(Path("prompts.jsonl"), [{"text": random_text(random.Random(n), 1, 8)} for n in range(1920)])
+    run_python(toy.command("policy", "ppo", task__query_dataset=prompts, **options))
     script = [PACKAGE / "extras/train_distillation.py", "--source", "ppo", "--num-steps=400"]
     run_python([*script, "--run-dir=distilled"], timeout=900)
     run_python([*script, "--run-dir=untrained", "--lr=0", "--num-steps=1"])
