@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_distillation as distillation
 from lm_human_preference_details.extras.distillation_chores import STYLES, plot_curves
-from lm_human_preference_details.messages import plain_errors, say
+from lm_human_preference_details.messages import UserError, plain_errors, say
 
 HERE = Path(__file__).parent
 REPORTED = ("share_of_source_gain", "control_share", "first_step_reward", "random_reward", "source_reward")
@@ -49,6 +49,8 @@ def distil(name: str, seed: int, runs_dir: Path, **options: Any) -> dict[str, An
 
 
 def measure(args: Args) -> dict[str, list[dict[str, Any]]]:
+    if missing := [folder for folder in args.rlhf_runs if not Path(folder).is_dir()]:
+        raise UserError(f"{missing[0]} is missing. Run benchmark/mock_sentiment.py first, or give other --rlhf-runs.")
     results = {
         f"Bandits, {format} format": [distil(format, seed, args.runs_dir, format=format) for seed in args.seeds]
         for format in ("rl", "language")

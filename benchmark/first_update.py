@@ -130,7 +130,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     steps, entropy = figure.subplots(1, 2)
     for name, step in results["adam"].items():
-        label = f"{name}: approxkl {step['approxkl']:.5f} (published {PUBLISHED_APPROXKL[name]:.5f})"
+        label = f"{name}: approxkl {step['approxkl']:.5f} (published {PUBLISHED_APPROXKL[name]:.3g})"
         steps.stairs(step["histogram"], LOG_RATIO_BINS, label=label, linewidth=1.5)
     steps.set(
         title="One step on the same 64 episodes, GPT-2 124M",
