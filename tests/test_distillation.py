@@ -17,6 +17,7 @@ from processes import run_python
 from toys import (
     LETTERS,
     PACKAGE,
+    ROOT,
     assert_same_stage,
     char_tokenizer,
     curves,
@@ -184,6 +185,14 @@ def test_a_continued_run_equals_an_unbroken_one(source, format, ppo_run, monkeyp
         assert AutoModelForCausalLM.from_pretrained(folder).config.vocab_size == len(
             AutoTokenizer.from_pretrained(folder)
         )
+
+
+def test_a_folder_of_format_version_1_continues():
+    """tests/format_v1 was written by the first release: never regenerate it."""
+    logged = curves(shutil.copytree(ROOT / "tests/format_v1/extras/distillation", "run/distillation"))
+    ad.train(small("run", num_layers=1))
+    assert len(logged) == 3 and "eval/control_share" in curves("run/distillation")[3]
+    torch.testing.assert_close(curves("run/distillation")[:3], logged, rtol=1e-3, atol=1e-4)
 
 
 def test_a_base_model_must_hold_a_whole_history(tmp_path):

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 from browser import chromium, read, serving
 from fastapi.testclient import TestClient
 from PIL import Image
 from processes import finish, start
 from test_gym import SCRIPT, SMALL, flags, small
-from toys import assert_same_stage, curves
+from toys import ROOT, assert_same_stage, curves
 
 from lm_human_preference_details.extras import label_server, train_gym
 from lm_human_preference_details.extras.label_store import CLIPS, STORE_IN_A_RUN, Item, Media, Store
@@ -73,6 +75,14 @@ def test_no_answer_is_lost_or_asked_again_whichever_side_stops():
     assert Store(store).progress(CLIPS).total == 12
     train_gym.train(small("oracle", env_id="Pendulum-v1"))
     assert_same_stage("runs/mine/gym", "oracle/gym", exact=True)
+
+
+def test_a_folder_of_format_version_1_continues_with_its_clips_and_answers():
+    """It was stopped after the last answer. tests/format_v1 was written by the first release: never regenerate it."""
+    logged = curves(shutil.copytree(ROOT / "tests/format_v1/extras/gym", "run/gym"))
+    train_gym.train(small("run", labeler="human", port=0, num_labels=6, num_predictors=1, clip_length=3))
+    assert len(curves("run/gym")) == 4 and logged[2]["labels"] == 5
+    torch.testing.assert_close(curves("run/gym")[:3], logged, rtol=1e-3, atol=1e-4)
 
 
 def add_run(folder, pairs):

@@ -43,7 +43,9 @@ class Run:
 
     def __init__(self, stage: str, args: Any, accelerator: Accelerator, inputs: Any) -> None:
         self.stage, self.accelerator, self.inputs = stage, accelerator, inputs
-        self.args = replace(args, run_dir=new_run_dir(args), exp_name=args.exp_name or f"train_{stage}_accelerate")
+        self.args = replace(
+            args, run_dir=new_run_dir(args, stage), exp_name=args.exp_name or f"train_{stage}_accelerate"
+        )
         self.dir = Path(self.args.run_dir) / stage
         self.model_dir = self.dir / "model"
         self.config = config.make_config(self.args, inputs.fingerprints, inputs.notes, accelerator)
