@@ -61,6 +61,10 @@ def answer_as_the_oracle(url, run_dir, count):
 def test_no_answer_is_lost_or_asked_again_whichever_side_stops():
     store = Path("runs/mine", STORE_IN_A_RUN)
     with training("runs/mine") as (url, process):
+        process.terminate()  # before the first answer, when the optimiser has no state yet
+        codes, (output,) = finish([process])
+        assert codes == [128 + signal.SIGTERM] and "after step 0" in output
+    with training("runs/mine") as (url, process):
         answer_as_the_oracle(url, "runs/mine", 4)  # the first round and one more, and then it is killed
         wait_for(lambda: Store(store).progress(CLIPS).total == 9)
     with serving("runs") as (url, _):
