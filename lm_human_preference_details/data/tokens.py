@@ -15,11 +15,15 @@ GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"
 Passage = Union[str, "array[int]"]  # text, or GPT-2's token ids
 
 
-def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """As in the original, nothing is added to a text, and a literal "<|endoftext|>" is text like any other."""
+def encode(tokenizer: Any, texts: Sequence[str], *, sampled: bool = False) -> list[list[int]]:
+    """As in the original, nothing is added to a text, and a literal "<|endoftext|>" is text like any other.
+
+    Only in a text that a model `sampled` does it stand for the token.
+    """
     if not texts:
         return []
-    return tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    encoded = tokenizer(list(texts), add_special_tokens=False, split_special_tokens=not sampled, verbose=False)
+    return encoded["input_ids"]
 
 
 def decode(tokenizer: Any, rows: Any) -> list[str]:

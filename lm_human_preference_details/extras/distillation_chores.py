@@ -65,8 +65,8 @@ class TurnTokens(dict[str, list[int]]):
         else:
             self.tokenizer = new_tokenizer(texts, whole_lines=is_game)
         super().__init__(zip(texts, data.encode(self.tokenizer, texts), strict=True))
-        self.longest_world, self.longest_action = (max(len(self[text]) for text in kind) for kind in (world, actions))
-        self.longest_world = max([self.longest_world, *map(len, data.encode(self.tokenizer, room_for))])
+        self.longest_action = max(len(self[text]) for text in actions)
+        self.longest_world = max(map(len, [self[text] for text in world] + data.encode(self.tokenizer, room_for)))
         step = self.longest_world + self.longest_action
         self.longest_history = args.history_length * step + self.longest_world
         if limit and self.longest_history > limit:

@@ -74,10 +74,8 @@ class PolicyRun:
         if min(len(self.episodes), len(self.held_out)) < at_least:
             raise UserError(f"{folder} has {counts}; both must reach --history-length, {at_least}.")
         say(f"{folder}: {counts}")
-        if self.function:  # code has no fingerprint
-            queries, responses, scores, _ = map(list, zip(*episodes[:16], strict=True))
-            if not np.isclose(self.score(queries, responses), scores, atol=1e-3).mean() >= 0.5:
-                say(f"Warning: the reward function of {folder} no longer gives the scores that the run recorded.")
+        if self.function and not self.scores_as_recorded(episodes[:16]):  # code has no fingerprint
+            say(f"Warning: the reward function of {folder} no longer gives the scores that the run recorded.")
 
     def read_settings(self, config: dict[str, Any]) -> None:
         """Whatever the evaluation will need is looked for now, before any training."""
@@ -109,11 +107,15 @@ class PolicyRun:
     def score(self, queries: list[str], responses: list[str]) -> list[float]:
         """As PPO scored its own: at most a response's length, truncated and penalised by the task's rules."""
         R, device = self.task.response_length, self.accelerator.device
-        # In a response, "<|endoftext|>" spells the token that the policy sampled.
-        tokens = self.tokenizer(list(responses), add_special_tokens=False, split_special_tokens=False)["input_ids"]
+        tokens = data.encode(self.tokenizer, responses, sampled=True)
         rows = torch.tensor([(ids + [ppo.PAD] * R)[:R] for ids in tokens], device=device)
         prompts = [ids[-self.task.query_length :] for ids in data.encode(self.tokenizer, queries)]
         return ppo.score_responses(self.scorer, ppo.pad_left(prompts, device), rows, self.task).tolist()
+
+    def scores_as_recorded(self, episodes: list[Episode]) -> bool:
+        """Half are enough: a response's text does not always give back the tokens that were sampled."""
+        queries, responses, scores, _ = map(list, zip(*episodes, strict=True))
+        return bool(np.isclose(self.score(queries, responses), scores, atol=1e-3).mean() >= 0.5)
 
     def base_responses(self, queries: list[str]) -> list[str]:
         task, lm = self.task, self.base_lm

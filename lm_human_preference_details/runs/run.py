@@ -266,10 +266,12 @@ class Run:
 
     def accumulate(self, folder: str, steps: list[int], new: dict[str, Tensor]) -> dict[str, Tensor]:
         """The rows that `steps` have gathered, the last of them `new`. A step that is repeated keeps its first rows."""
-        paths = [self.dir / folder / f"step-{step}.safetensors" for step in steps]
-        parts = [tensors.read_tensors(path) for path in (paths if paths[-1].exists() else paths[:-1])]
-        if len(parts) < len(paths):
-            self.on_main(lambda: tensors.write_tensors(paths[-1], new))
+        *earlier, last = (self.dir / folder / f"step-{step}.safetensors" for step in steps)
+        parts = [tensors.read_tensors(path) for path in earlier]
+        if last.exists():
+            parts.append(tensors.read_tensors(last))
+        else:
+            self.on_main(lambda: tensors.write_tensors(last, new))
             parts.append(new)
         return {name: torch.cat([part[name] for part in parts]) for name in new}
 
