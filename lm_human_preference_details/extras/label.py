@@ -144,11 +144,12 @@ def main(args: Args) -> None:
     token = args.token or (None if args.host == server.LOOPBACK else secrets.token_urlsafe(24))
     with server.listen(args.host, args.port) as listener:
         if os.path.isdir(path):
-            find_sets = open_runs(path.resolve())
+            app = server.make_app(open_runs(path.resolve()), args.host, token)
         else:
-            find_sets = open_candidates(path, store_path, args.rename_fields).copy
+            sets = open_candidates(path, store_path, args.rename_fields)
+            app = server.make_app(lambda: sets, args.host, token)
         say(server.page_url(args.host, listener.getsockname()[1], token))
-        server.make_server(server.make_app(find_sets, args.host, token)).run([listener])
+        server.make_server(app).run([listener])
 
 
 if __name__ == "__main__":

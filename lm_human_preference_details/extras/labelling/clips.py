@@ -1,12 +1,14 @@
 """train_gym.py's side of the labelling page: make clips, put them in the run's store, and wait for the answers."""
 
 import io
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 from filelock import FileLock
 from PIL import Image
 
@@ -21,12 +23,12 @@ POLL_SECONDS = 0.2
 LINGER_SECONDS = 5  # an open page asks every second, and must hear that the run has finished
 
 
-def gif(frames: Iterable[Any]) -> bytes:
+def gif(frames: Iterable[np.ndarray]) -> bytes:
     """Frames (height, width, 3) as an animation that any browser plays."""
     images = []
     for frame in frames:
         image = Image.fromarray(frame).convert("RGB")
-        images.append(image.reduce(-(-max(image.size) // LONGEST_SIDE)).quantize(64, Image.Quantize.FASTOCTREE))
+        images.append(image.reduce(math.ceil(max(image.size) / LONGEST_SIDE)).quantize(64, Image.Quantize.FASTOCTREE))
     durations, file = [FRAME_MS] * (len(images) - 1) + [LAST_FRAME_MS], io.BytesIO()
     images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0)
     return file.getvalue()
@@ -68,12 +70,12 @@ class Page(ExitStack):
         if self.run.model_dir.is_dir():
             time.sleep(LINGER_SECONDS)
 
-    def ask(self, count: int, clips: Callable[[int], Iterable[Iterable[Any]]]) -> list[Choice]:
+    def ask(self, count: int, clips: Callable[[int], Iterable[Iterable[np.ndarray]]]) -> list[Choice]:
         """The answers to pairs 0 to `count` - 1. `clips` is called only for a pair that the store does not have."""
         if not self.url:
             self.serve()
         if missing := count - len(self.answers(count)):
-            say(f"Waiting for {missing} answer{'s' * (missing > 1)} at {self.url}")
+            say(f"Waiting for {missing} {'answer' if missing == 1 else 'answers'} at {self.url}")
         for n in range(self.store.progress(CLIPS).total, count):  # one by one, so that labelling can start at once
             self.stop_if_asked()
             options = [Media("image/gif", gif(frames)) for frames in clips(n)]

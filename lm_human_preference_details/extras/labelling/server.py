@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from urllib.parse import urlencode, urlsplit
 
 from lm_human_preference_details.extras.labelling.gym_run import read_status
@@ -109,6 +109,7 @@ def refusal(request: Request, host: str, token: str | None) -> Response | None:
 # ---- The server
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Reply = dict[str, object]  # sent as JSON
 
 
 class NextRequest(BaseModel):
@@ -130,7 +131,7 @@ def displayed(option: str | Media) -> dict[str, str]:
     return {"clip": f"data:{option.media_type};base64,{base64.b64encode(option.content).decode()}"}
 
 
-def shuffled(item: Item, labeller: str) -> dict[str, Any]:
+def shuffled(item: Item, labeller: str) -> Reply:
     """Seeded, so that a reload or an undo shows the same order again."""
     options = [{"index": index, **displayed(option)} for index, option in enumerate(item.options)]
     random.Random(f"{labeller} {item.key}").shuffle(options)
@@ -146,7 +147,7 @@ def pick(sets: Sets, run: str | None) -> tuple[str, Store, str]:
     return run, *sets[run]
 
 
-def progress_state(sets: Sets, run: str | None, labeller: str) -> dict[str, Any]:
+def progress_state(sets: Sets, run: str | None, labeller: str) -> Reply:
     """All that the page shows but the item. It writes nothing to the store, so every tab can poll it."""
     run, store, name = pick(sets, run)
     progress = store.progress(name)
@@ -160,7 +161,7 @@ def progress_state(sets: Sets, run: str | None, labeller: str) -> dict[str, Any]
     }
 
 
-def page_state(sets: Sets, run: str | None, labeller: str) -> dict[str, Any]:
+def page_state(sets: Sets, run: str | None, labeller: str) -> Reply:
     run, store, name = pick(sets, run)
     item = None if is_final(store, name) else store.next_item(name, labeller)
     return progress_state(sets, run, labeller) | {"item": shuffled(item, labeller) if item else None}
@@ -214,11 +215,11 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
     """Each of these replies with the item to answer next."""
 
     @app.post("/api/next")
-    def next_item(body: NextRequest, run: str | None = None) -> dict[str, Any]:
+    def next_item(body: NextRequest, run: str | None = None) -> Reply:
         return page_state(find_sets(), run, body.labeller)
 
     @app.post("/api/answer", response_model=None)
-    def answer(body: AnswerRequest, run: str | None = None) -> dict[str, Any] | Response:
+    def answer(body: AnswerRequest, run: str | None = None) -> Reply | Response:
         run, store, name = pick(sets := find_sets(), run)
         try:
             outcome = save_answer(store, name, body)
@@ -227,7 +228,7 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
         return page_state(sets, run, body.labeller) | {"outcome": outcome}
 
     @app.post("/api/undo")
-    def undo(body: ItemRequest, run: str | None = None) -> dict[str, Any]:
+    def undo(body: ItemRequest, run: str | None = None) -> Reply:
         run, store, name = pick(sets := find_sets(), run)
         if is_final(store, name):
             return page_state(sets, run, body.labeller) | {"outcome": "too_late"}
@@ -237,17 +238,17 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
 
 def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
     @app.post("/api/progress")
-    def progress(body: NextRequest, run: str | None = None) -> dict[str, Any]:
+    def progress(body: NextRequest, run: str | None = None) -> Reply:
         return progress_state(find_sets(), run, body.labeller)
 
     @app.post("/api/answers")
-    def list_answers(body: NextRequest, run: str | None = None) -> dict[str, Any]:
+    def list_answers(body: NextRequest, run: str | None = None) -> Reply:
         run, store, name = pick(sets := find_sets(), run)
         excerpts = [asdict(excerpt) for excerpt in store.excerpts(name, EXCERPT_LENGTH)]
         return progress_state(sets, run, body.labeller) | {"answers": excerpts}
 
     @app.post("/api/review")
-    def review(body: ItemRequest, run: str | None = None) -> dict[str, Any]:
+    def review(body: ItemRequest, run: str | None = None) -> Reply:
         """An item with the answer that it has. Looking at it changes nothing."""
         run, store, name = pick(sets := find_sets(), run)
         item = shuffled(store.items(name, [body.key])[0], body.labeller)
