@@ -14,6 +14,7 @@ from filelock import FileLock
 from PIL import Image, ImageSequence
 from processes import finish
 from test_gym_labelling import add_run, training
+from test_label_page import WHOLE
 from toys import curves
 
 from lm_human_preference_details.extras.labelling.gym_run import TRAINING_LOCK
@@ -132,3 +133,32 @@ def test_label_py_tells_training_from_stopped_and_promises_no_round_after_the_la
         assert_shows(page, "#reviewing", "too late")
         assert press(page, "c")[0] == "done" and "too late" in page.inner_text("#notice")
     assert [answer.choice for answer in Store(f"run/{STORE_IN_A_RUN}").answers(CLIPS)] == ["tie"]
+
+
+def test_the_end_of_a_run_is_announced_while_the_list_is_open(page):
+    add_run(Path("run"), 30)
+    store = Store(f"run/{STORE_IN_A_RUN}")
+    for n in range(30):
+        store.answer(CLIPS, f"pair-{n}", "ann", "tie")
+    with serving("run") as (url, _), FileLock(store.path.with_name(TRAINING_LOCK)):
+        page.goto(url)
+        assert read(page)[0] == "done" and press(page, "l")[0] == "list" and page.is_hidden("#done")
+        page.locator(".row").last.scroll_into_view_if_needed()
+        assert page.evaluate("scrollY") > 0
+        Path("run/gym/model").mkdir()
+        assert_shows(page, "#done", "The run has finished")
+        assert page.locator("#done").evaluate(WHOLE) and page.is_visible("#list")
+        assert page.text_content("#list-title") == "Answers: training has taken them all"
+
+
+def test_undo_stays_within_the_run_that_is_shown(page):
+    for name in "ab":
+        add_run(Path("runs", name), 2)
+    with serving("runs") as (url, _):
+        page.goto(url)
+        read(page)
+        press(page, "t")
+        page.goto(f"{url}?run=b")
+        assert read(page)[0] == "ready" and page.is_disabled("#undo") and page.inner_text("#saved") == ""
+        page.goto(f"{url}?run=a")
+        assert read(page)[0] == press(page, "u")[0] == "ready" and page.inner_text("#count") == "0 of 2 answered"

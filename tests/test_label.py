@@ -268,6 +268,15 @@ def test_a_bad_choice_is_refused(choice):
     assert store.answers(NAME) == []
 
 
+def test_a_program_that_names_no_action_answers_and_undoes():
+    http = client(store := load("ab"))
+    body = {"labeller": "ann", "key": store.next_item(NAME, "ann").key}
+    assert http.post("/api/answer", json=body | {"choice": 1}).json()["undo"] == body["key"]
+    assert http.post("/api/revert", json=body | {"action": "never made"}).json()["outcome"] == "unknown"
+    reply = http.post("/api/undo", json=body).json()
+    assert (reply["item"]["key"], reply["undo"], store.answers(NAME)) == (body["key"], None, [])
+
+
 def test_a_page_left_open_cannot_answer_for_another_file():
     key = load("a", "old.jsonl").next_item("old.jsonl", "ann").key
     reply = client(load("b")).post("/api/answer", json={"labeller": "ann", "key": key, "choice": 0}).json()

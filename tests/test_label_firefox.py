@@ -49,6 +49,13 @@ class Marionette:
         self.send("PerformActions", actions=[{"type": "key", "id": "keyboard", "actions": strokes}])
         return self.read()[:2]
 
+    def drag_across(self, selector):
+        box = self.evaluate("(selector) => document.querySelector(selector).getBoundingClientRect().toJSON()", selector)
+        start, end = ({"type": "pointerMove", "x": int(box[x]), "y": int(box["top"]) + 10} for x in ("left", "right"))
+        steps = [start, {"type": "pointerDown", "button": 0}, end, {"type": "pointerUp", "button": 0}]
+        self.send("PerformActions", actions=[{"type": "pointer", "id": "mouse", "actions": steps}])
+        return self.evaluate("() => String(getSelection())")
+
     def click(self, selector):
         """Marionette would not scroll to what is in the window but behind the footer."""
         self.evaluate("(selector) => document.querySelector(selector).scrollIntoView({ block: 'center' })", selector)
@@ -80,6 +87,7 @@ def test_answer_undo_reload_correct_and_export():
         page.send("Navigate", url=url)
         first = page.read()
         assert page.evaluate(ENDS_IN_SIGHT, "#query")
+        assert page.drag_across(".option .text") == first[2][0].split()[0] and choices() == []
         assert page.click("#tie") == page.press(" ") == ["ready", queries[1]]
         page.evaluate(SCROLLED)
         assert choices() == ["tie"]

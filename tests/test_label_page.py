@@ -25,11 +25,11 @@ PRESS_TWICE = """(afterTheSave) => new Promise((resolve) => {
     else again();
     press();
 })"""
-LOSE_ONE_REPLY = """() => {
+LOSE_ONE_REPLY = """(route) => {
     const real = fetch;
     window.fetch = async (url, options) => {
         const response = await real(url, options);
-        if (url !== "api/answer") return response;
+        if (url !== route) return response;
         window.fetch = real;
         throw new TypeError("the reply was lost");
     };
@@ -51,6 +51,13 @@ ENDS_IN_SIGHT = """(selector) => {
     return box.contains(document.elementFromPoint(x + width / 2, y + height / 2));
 }"""
 
+# Whether all of an element is in the window, and none of its text is cut off.
+WHOLE = """(box) => {
+    const { left, top, right, bottom } = box.getBoundingClientRect();
+    const fits = box.scrollWidth <= box.clientWidth && box.scrollHeight <= box.clientHeight;
+    return fits && left >= 0 && top >= 0 && right <= innerWidth && bottom <= innerHeight;
+}"""
+
 
 def write(count, samples=("a", "b", "c", "d"), query="q"):
     records = [{"query": f"{query}{n}", **{f"sample{i}": s for i, s in enumerate(samples)}} for n in range(count)]
@@ -60,6 +67,12 @@ def write(count, samples=("a", "b", "c", "d"), query="q"):
 
 def choices():
     return [answer.choice for answer in Store("c.sqlite").answers(NAME)]
+
+
+def open_answer(page, row):
+    press(page, "l")
+    page.locator(".row").nth(row).click()
+    return read(page)
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +172,7 @@ def test_a_save_whose_reply_was_lost_counts_once(visit):
     write(3)
     with serving(NAME) as (url, _):
         page = visit(url)
-        page.evaluate(LOSE_ONE_REPLY)
+        page.evaluate(LOSE_ONE_REPLY, "api/answer")
         assert press(page, "t") == ("failed", "q0") and choices() == ["tie"]
         for _ in range(2):  # polling must not move the page on
             page.wait_for_event("requestfinished")
@@ -216,6 +229,7 @@ def test_the_third_of_13_answers_is_changed_alone_and_again_on_another_day(visit
         assert page.locator(".row").nth(2).locator("> span").all_inner_texts() == ["3", "q2", "abcd"[expected[2]]]
         page.locator(".row").nth(2).click()
         assert read(page)[1] == "q2" and page.inner_text(".chosen .text") == "abcd"[expected[2]]
+        assert press(page, "Escape")[0] == "list"
         assert press(page, "Escape") == ("ready", "q13") and choices() == expected
         press(page, "l")
         page.locator(".row").nth(2).click()
@@ -230,6 +244,124 @@ def test_the_third_of_13_answers_is_changed_alone_and_again_on_another_day(visit
         assert read(page)[1] == "q2" and press(page, "t") == ("ready", "q13")
         assert page.inner_text("#count") == "13 of 14 answered"
     assert choices() == [*expected[:2], "tie", *expected[3:]]
+
+
+def test_undo_reverses_what_the_footer_names_be_it_a_correction_or_an_unchanged_choice(visit):
+    write(3)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        press(page, "t")
+        press(page, "c")
+        for key, said, first in [("t", "Kept a tie", "tie"), ("c", "Changed to can't tell", "cant_tell")]:
+            open_answer(page, 0)
+            press(page, key)
+            assert page.inner_text("#saved") == said and choices() == [first, "cant_tell"]
+            assert press(page, "u") == ("ready", "q2") and choices() == ["tie", "cant_tell"]
+            assert page.inner_text("#saved") == "Undone. Next to undo — Saved: can't tell"
+        page.reload()
+        assert read(page)[1] == "q2" and page.inner_text("#saved") == "Next to undo — Saved: can't tell"
+        assert press(page, "u") == ("ready", "q1") and choices() == ["tie"]
+        assert press(page, "u") == ("ready", "q0") and choices() == [] and page.is_disabled("#undo")
+
+
+def test_undo_says_that_it_cannot_once_another_tab_has_corrected_the_answer(visit):
+    write(4)
+    with serving(NAME) as (url, _):
+        ann = visit(url)
+        for _ in range(2):
+            press(ann, "t")
+        bob = visit(url)
+        for row in range(2):
+            open_answer(bob, row)
+            press(bob, "c")
+        assert press(ann, "u") == ("ready", "q2") and choices() == ["cant_tell", "cant_tell"]
+        assert_shows(ann, "#notice", "cannot be undone")
+        for _ in range(2):
+            press(bob, "u")
+        assert choices() == ["tie", "tie"]
+        assert press(ann, "u") == ("ready", "q0") and choices() == ["tie"]  # it is hers again
+
+
+def test_an_undo_whose_reply_was_lost_counts_once(visit):
+    write(2)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        press(page, "t")
+        open_answer(page, 0)
+        press(page, "c")
+        page.evaluate(LOSE_ONE_REPLY, "api/revert")
+        assert press(page, "u")[0] == "failed" and choices() == ["tie"]
+        assert press(page, "r") == ("ready", "q1") and choices() == ["tie"] and page.is_hidden("#notice")
+
+
+def test_an_answer_to_an_item_that_has_left_the_file_is_announced_by_the_export_and_can_be_undone(visit):
+    def export():
+        with page.expect_download() as download:
+            page.click("#export")
+        return [json.loads(line)["query"] for line in download.value.path().read_text().splitlines()]
+
+    write(4)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        for key in "tct":
+            press(page, key)
+        assert export() == ["q0", "q2"] and page.is_hidden("#notice")
+    write(1)
+    with serving(NAME, "--port", urlsplit(url).port):
+        assert export() == ["q0", "q2"]
+        assert_shows(page, "#notice", "have left the file, exported last: 1.")
+        assert press(page, "u")[0] == "done" and choices() == ["tie", "cant_tell"]
+        assert export() == ["q0"] and page.is_hidden("#notice")
+
+
+def test_dragging_over_a_response_selects_its_text_and_a_click_or_a_key_still_answers(visit):
+    def drag():
+        box = page.locator(".option .text").first.bounding_box()
+        page.mouse.move(box["x"] + 1, box["y"] + box["height"] / 2)
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] + 5, box["y"] + box["height"] / 2, steps=5)
+        page.mouse.up()
+        return page.evaluate("String(getSelection())")
+
+    write(3, samples=["some words to copy", "other words to copy"])
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        assert drag() == read(page)[2][0] and press(page, "Space") == ("ready", "q0") and choices() == []
+        page.locator(".option .text").first.click()
+        assert read(page)[1] == "q1" and drag() == read(page)[2][0] and press(page, "1") == ("ready", "q2")
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_every_back_goes_from_an_opened_answer_to_the_list_and_undo_never_takes_its_place(visit, width):
+    write(3)
+    with serving(NAME) as (url, _):
+        page = visit(url, viewport={"width": width, "height": 667})
+        press(page, "t")
+        for back in (page.go_back, lambda: page.click("#back"), lambda: page.keyboard.press("Escape")):
+            assert open_answer(page, 0)[1] == "q0"
+            button = page.locator("#back").bounding_box()
+            back()
+            page.wait_for_selector("[data-state=list]")
+            back()
+            page.wait_for_selector("[data-state=ready]")
+            assert read(page)[1] == "q1" and page.locator("#undo").bounding_box()["x"] > button["x"] + button["width"]
+        assert press(page, "Escape") == ("ready", "q1") and choices() == ["tie"]
+        open_answer(page, 0)
+        assert press(page, "c") == ("ready", "q1")
+        page.go_back()  # a correction leaves no entry behind
+        assert page.url == "about:blank"
+
+
+@pytest.mark.parametrize("width", [320, 375, 800])
+def test_the_confirmation_shows_the_whole_choice_on_a_narrow_screen(visit, width):
+    write(2, samples=["A response that is much longer than a phone is wide.", "w" * 50])
+    with serving(NAME) as (url, _):
+        page = visit(url, viewport={"width": width, "height": 667})
+        for position in range(2):
+            text = read(page)[2][position]
+            press(page, str(position + 1))
+            assert page.inner_text("#saved") == f"Saved: response {position + 1}, “{text}”"
+            assert page.locator("#saved").evaluate(WHOLE)
 
 
 def test_another_tab_shows_the_true_progress_within_seconds(visit):

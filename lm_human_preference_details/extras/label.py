@@ -74,7 +74,7 @@ def summary(answers: list[Answer]) -> str:
     counts = Counter(answer.choice for answer in answers)
     labels = len(answers) - counts["cant_tell"]
     text = f"labels: {labels:,} (ties among them: {counts['tie']:,}); can't tell, left out: {counts['cant_tell']:,}"
-    if retired := sum(answer.retired for answer in answers):
+    if retired := server.count_retired_labels(answers):
         text += f"; answers to items that have left the file, exported last: {retired:,}"
     return text
 

@@ -75,6 +75,11 @@ def label_lines(store: Store, name: str, answers: list[Answer]) -> str:
     return "".join(lines)
 
 
+def count_retired_labels(answers: list[Answer]) -> int:
+    """How many of the exported lines are about items that have left the file."""
+    return len([answer for answer in answers if answer.retired and answer.choice != "cant_tell"])
+
+
 # ---- Who may ask
 
 
@@ -123,6 +128,11 @@ class ItemRequest(NextRequest):
 class AnswerRequest(ItemRequest):
     choice: StrictInt | Literal["tie", "cant_tell"]
     replace: bool = False
+    action: Name | None = None
+
+
+class RevertRequest(ItemRequest):
+    action: Name
 
 
 def displayed(option: str | Media) -> dict[str, str]:
@@ -174,7 +184,7 @@ def is_final(store: Store, name: str) -> bool:
 def save_answer(store: Store, name: str, body: AnswerRequest) -> str:
     if is_final(store, name) and Answer(body.key, body.labeller, body.choice) not in store.answers(name):  # no retry
         return "too_late"
-    return store.answer(name, body.key, body.labeller, body.choice, body.replace)
+    return store.answer(name, body.key, body.labeller, body.choice, body.replace, body.action)
 
 
 def guarded_app(host: str, token: str | None) -> FastAPI:
@@ -235,6 +245,13 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
         store.undo(name, body.key, body.labeller)
         return page_state(sets, run, body.labeller)
 
+    @app.post("/api/revert")
+    def revert(body: RevertRequest, run: str | None = None) -> Reply:
+        """The page's Undo. /api/undo is for programs that do not name their actions."""
+        run, store, name = pick(sets := find_sets(), run)
+        outcome = "too_late" if is_final(store, name) else store.revert(name, body.key, body.labeller, body.action)
+        return page_state(sets, run, body.labeller) | {"outcome": outcome}
+
 
 def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
     @app.post("/api/progress")
@@ -258,7 +275,9 @@ def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
     @app.get("/api/export")
     def download(run: str | None = None) -> Response:
         _, store, name = pick(find_sets(), run)
-        return Response(label_lines(store, name, store.answers(name)), media_type="application/jsonl")
+        answers = store.answers(name)
+        headers = {"Retired-Labels": str(count_retired_labels(answers))}
+        return Response(label_lines(store, name, answers), headers=headers, media_type="application/jsonl")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -72,7 +72,7 @@ CREATE INDEX leases_of_item ON leases (item_id)
 ITEMS_WITH_ANSWERS = "items LEFT JOIN answers ON answers.item_id = items.id AND withdrawn IS NULL"
 
 Choice = int | Literal["tie", "cant_tell"]  # an int is the index of the best option
-Outcome = Literal["saved", "taken", "unknown"]
+Outcome = Literal["saved", "taken", "changed", "unknown"]
 
 
 @dataclass
@@ -95,6 +95,16 @@ class Answer:
     labeller: str
     choice: Choice
     retired: bool = False
+
+
+@dataclass
+class AnswerRow:
+    id: int
+    labeller: str
+    choice: Choice
+    stands: bool
+    action: str | None  # the labeller's own name for giving it
+    replaces: int | None  # the id of the answer that stood before
 
 
 @dataclass
@@ -238,26 +248,50 @@ class Store:
             lease(db, set_id, labeller, item_id)
             return read_item(db, item_id)
 
-    def answer(self, name: str, key: str, labeller: str, choice: Choice, replace: bool = False) -> Outcome:
-        """The first answer to an item stands, unless `replace`. Sending one twice is harmless, so it can be retried."""
+    def answer(
+        self, name: str, key: str, labeller: str, choice: Choice, replace: bool = False, action: str | None = None
+    ) -> Outcome:
+        """The first answer to an item stands, unless `replace`. Sending one twice is harmless, so it can be retried.
+
+        `action` is a name for this call, by which `revert` can reverse it.
+        """
         with self.transaction(write=True) as db:
             if (item_id := find_item(db, find_set(db, name), key)) is None:
                 return "unknown"
             count = value(db, "SELECT count(*) FROM options WHERE item_id = ?", item_id)
             if choice not in (*range(count), "tie", "cant_tell"):
                 raise ValueError(f"the choice is {brief(choice)}; it must be 0 to {count - 1}, tie or cant_tell.")
-            sql = "SELECT labeller, coalesce(best, verdict) FROM answers WHERE item_id = ? AND withdrawn IS NULL"
-            standing = db.execute(sql, (item_id,)).fetchone()
-            if standing == (labeller, choice):
+            standing = next((row for row in answer_rows(db, item_id) if row.stands), None)
+            if standing and (standing.labeller, standing.choice, standing.action) == (labeller, choice, action):
                 return "saved"
             if standing and not replace:
                 return "taken"
             withdraw(db, item_id)
             verdict, best = (choice, None) if isinstance(choice, str) else ("best", int(choice))
+            details = {"action": action, "replaces": standing.id if standing else None}
             db.execute(
-                "INSERT INTO answers (item_id, labeller, verdict, best, created) VALUES (?, ?, ?, ?, ?)",
-                (item_id, labeller, verdict, best, time.time()),
+                "INSERT INTO answers (item_id, labeller, verdict, best, created, details) VALUES (?, ?, ?, ?, ?, ?)",
+                (item_id, labeller, verdict, best, time.time(), json.dumps(details)),
             )
+            return "saved"
+
+    def revert(self, name: str, key: str, labeller: str, action: str) -> Outcome:
+        """Put an item back as it was before that action, unless it has been changed since. It can be retried."""
+        with self.transaction(write=True) as db:
+            set_id = find_set(db, name)
+            if (item_id := find_item(db, set_id, key)) is None:
+                return "unknown"
+            rows = answer_rows(db, item_id)
+            given = next((row for row in rows if (row.labeller, row.action) == (labeller, action)), None)
+            if given is None:
+                return "unknown"
+            if next((row.id for row in rows if row.stands), None) not in (given.id, given.replaces):
+                return "changed"
+            withdraw(db, item_id)
+            if given.replaces is None:
+                lease(db, set_id, labeller, item_id)
+            else:
+                db.execute("UPDATE answers SET withdrawn = NULL WHERE id = ?", (given.replaces,))
             return "saved"
 
     def last_answered(self, name: str, labeller: str) -> str | None:
@@ -329,6 +363,18 @@ def same_content(first: Item, second: Item) -> bool:
 def lease(db: sqlite3.Connection, set_id: int, labeller: str, item_id: int) -> None:
     expires = time.time() + LEASE_SECONDS
     db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?)", (set_id, labeller, item_id, expires))
+
+
+def answer_rows(db: sqlite3.Connection, item_id: int) -> list[AnswerRow]:
+    """Every answer that an item has had, the latest first."""
+    sql = """SELECT id, labeller, coalesce(best, verdict), withdrawn, details FROM answers
+        WHERE item_id = ? ORDER BY id DESC"""
+    rows = []
+    for row_id, labeller, choice, withdrawn, text in db.execute(sql, (item_id,)):
+        details = json.loads(text)
+        action, replaces = details.get("action"), details.get("replaces")
+        rows.append(AnswerRow(row_id, labeller, choice, withdrawn is None, action, replaces))
+    return rows
 
 
 def withdraw(db: sqlite3.Connection, item_id: int) -> None:

@@ -4,11 +4,14 @@ const TIMEOUT_MS = 30_000;
 
 export class Unreachable extends Error {}
 
-// One for each tab, kept over a reload. A duplicated tab starts with a copy of sessionStorage, so the id is there
-// only while no page is open. crypto.randomUUID would need HTTPS on another host.
-const labeller = sessionStorage.labeller ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-addEventListener("pageshow", () => sessionStorage.removeItem("labeller"));
-addEventListener("pagehide", () => sessionStorage.setItem("labeller", labeller));
+export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-"); // randomUUID would need HTTPS
+
+// Who this tab is, and the answers that it can undo, are kept over a reload. A duplicated tab starts with a copy of
+// sessionStorage, so they are there only while no page is open.
+const labeller = sessionStorage.labeller ?? randomId();
+export const actions = JSON.parse(sessionStorage.actions ?? "[]");
+addEventListener("pageshow", () => ["labeller", "actions"].forEach((name) => sessionStorage.removeItem(name)));
+addEventListener("pagehide", () => Object.assign(sessionStorage, { labeller, actions: JSON.stringify(actions) }));
 
 export async function call(action, options = {}) {
   const url = `api/${action}${location.search}`; // which carries the token

@@ -1,20 +1,24 @@
 // The page shows what the server last sent, and moves on only when the server says that an answer is on disk.
 
-import { Unreachable, call, post } from "./api.js";
+import { Unreachable, actions, call, post, randomId } from "./api.js";
 import { banner, describe, element, say, show, showProgress } from "./view.js";
 
 const NOTICES = {
   taken: "Somebody else answered that item first, so their answer stands and yours was not saved.",
-  unknown: "The server now has another file, without that item, so your answer was not saved.",
+  changed: "That cannot be undone: somebody else has changed the answer since, and theirs stands.",
+  unknown: "The server now has another file or store, so nothing was saved or undone.",
   too_late: "It is too late to change an answer: the last round is complete, and training takes it as it stands.",
 };
 const KEYS = { t: "tie", c: "cant-tell", u: "undo", r: "retry", l: "open-list", escape: "back" };
+const VIEWS = ["next", "answers", "review"]; // each is one step deeper in the browser's history
+const DRAG_PIXELS = 4;
 const POLL_MS = 1000;
 const UNREAD_MS = 400; // nobody has read an item this soon, so a key or a click was meant for the one before
 
 let shown = null; // the server's last reply
 let request = null; // the one that is under way, or has failed
 let unread = null; // the timer of an item that has only just appeared
+let pressed = null; // the last mousedown
 
 // "busy", "failed", "ready" (for an answer), "list" or "done"
 function setState(state) {
@@ -27,22 +31,24 @@ const isIn = (...states) => states.includes(document.body.dataset.state);
 
 // ---- Asking the server
 
-// `saved` is what to say once a request that writes has succeeded. `pause`: its item may come as a surprise.
-async function send(action, fields = {}, { saved, pause } = {}) {
-  request = [action, fields, { saved, pause }];
+// A request that writes has `settle`, which is told whether it took effect. `pause`: its item may come as a surprise.
+async function send(route, fields = {}, { settle, pause } = {}) {
+  request = { route, fields, settle, pause };
   setState("busy");
   document.activeElement.blur(); // or Space and Enter would press the same button for the next item
-  if (saved) say("saved", "Saving…");
+  if (settle) say("saved", "Saving…");
   try {
-    shown = await post(action, fields);
+    shown = await post(route, fields);
   } catch (error) {
-    return fail(`${saved ? "Not saved" : "Could not load"}: ${error.message}`);
+    return fail(`${settle ? "Not saved" : "Could not load"}: ${error.message}`);
   }
+  if (settle) await leaveList();
   request = null;
   show(shown);
   banner("notice", NOTICES[shown.outcome]);
-  if (saved) say("saved", NOTICES[shown.outcome] ? "" : saved);
-  if (pause && shown.item) unread = setTimeout(setState, UNREAD_MS, "ready");
+  showUndo(settle?.(shown.outcome === "saved"));
+  if (depth() !== (shown.review ? 2 : shown.answers ? 1 : 0)) loadView(); // Back was pressed in the meantime
+  else if (pause && shown.item) unread = setTimeout(setState, UNREAD_MS, "ready");
   else setState(shown.item ? "ready" : shown.answers ? "list" : "done");
 }
 
@@ -54,32 +60,83 @@ function fail(reason) {
   scrollTo(0, 0);
 }
 
-function answer(choice) {
-  if (!isIn("ready")) return;
-  const saved = `${shown.review ? "Changed to" : "Saved:"} ${describe(shown.item, choice)}`;
-  send("answer", { key: shown.item.key, choice, replace: Boolean(shown.review) }, { saved, pause: true });
-}
-
-function undo() {
-  if (!request) send("undo", { key: shown.undo }, { saved: "Your last answer was taken back" });
-}
-
-function look(action, fields) {
-  if (!request) send(action, fields);
-}
-
 function retry() {
-  if (isIn("failed")) send(...request);
+  if (isIn("failed")) send(request.route, request.fields, request);
 }
 
 async function download() {
   try {
-    const labels = await (await call("export")).blob();
+    const response = await call("export");
+    const labels = await response.blob();
     if (!labels.size) return banner("notice", "There are no labels to export yet.");
     Object.assign(document.createElement("a"), { href: URL.createObjectURL(labels), download: "labels.jsonl" }).click();
+    const retired = Number(response.headers.get("Retired-Labels"));
+    banner("notice", retired ? `Answers to items that have left the file, exported last: ${retired}.` : "");
   } catch (error) {
     banner("notice", `Could not export: ${error.message}`);
   }
+}
+
+// ---- Answering and undoing. The footer names this tab's last action, and Undo reverses that one or none.
+
+const currentRun = () => new URLSearchParams(location.search).get("run");
+const lastAction = () => actions.findLast(({ run }) => run === currentRun());
+const nextToUndo = () => (lastAction() ? `Next to undo — ${lastAction().said}` : "");
+
+function showUndo(text = nextToUndo()) {
+  say("saved", text);
+  element("undo").disabled = !lastAction() || depth() > 0;
+}
+
+function answer(choice) {
+  if (!isIn("ready")) return;
+  const { item, review } = shown;
+  const verb = !review ? "Saved:" : review.choice === choice ? "Kept" : "Changed to";
+  const action = { id: randomId(), run: currentRun(), key: item.key, said: `${verb} ${describe(item, choice)}` };
+  const settle = (saved) => {
+    if (!saved) return nextToUndo();
+    actions.push(action);
+    return action.said;
+  };
+  send("answer", { key: item.key, choice, replace: Boolean(review), action: action.id }, { settle, pause: true });
+}
+
+function undo() {
+  if (request) return;
+  const action = lastAction();
+  const settle = (undone) => {
+    actions.splice(actions.indexOf(action), 1);
+    return `${undone ? "Undone." : "Not undone."} ${nextToUndo()}`.trim();
+  };
+  send("revert", { key: action.key, action: action.id }, { settle });
+}
+
+// ---- The list and an opened answer. Each is an entry in the browser's history, so every Back does the same.
+
+const depth = () => history.state?.depth ?? 0;
+const loadView = () => send(VIEWS[depth()], { key: history.state?.key });
+
+function enter(entry) {
+  if (request || entry.depth !== depth() + 1) return;
+  history.pushState(entry, "");
+  loadView();
+}
+
+function back() {
+  if (!depth() || !isIn("ready", "list")) return;
+  setState("busy");
+  history.back();
+}
+
+// The reply to a write is the next item, wherever the write was made.
+async function leaveList() {
+  if (!depth()) return;
+  history.go(-depth());
+  await new Promise((resolve) => addEventListener("popstate", resolve, { once: true }));
+}
+
+function onHistory() {
+  if (!request || (isIn("failed") && !request.settle)) loadView();
 }
 
 // ---- Keeping up with other tabs, and with training
@@ -122,17 +179,22 @@ async function keepPolling() {
 
 // ---- Mouse and keyboard
 
+// A drag that selects text ends in a click event too. A key's click has a `detail` of 0.
+function endsDrag({ detail, x, y }) {
+  return detail > 0 && !getSelection().isCollapsed && Math.hypot(x - pressed.x, y - pressed.y) > DRAG_PIXELS;
+}
+
 // The second half of a double click would land on something that nobody has read yet.
 function onClick(id, action) {
   element(id).addEventListener("click", (event) => {
     const button = event.target.closest("button");
-    if (button && event.detail <= 1) action(button.value);
+    if (button && event.detail <= 1 && !endsDrag(event)) action(button.value);
   });
 }
 
-// A click gives a button no focus, so that Space goes on scrolling the page.
-function onMouseDown(event) {
-  if (event.target.closest("button")) event.preventDefault();
+// The mouse leaves no button in focus, so that Space goes on scrolling the page.
+function onMouseUp() {
+  document.activeElement.closest("button")?.blur();
 }
 
 function onKey(event) {
@@ -141,19 +203,21 @@ function onKey(event) {
   const id = KEYS[event.key.toLowerCase()];
   const arrow = shown?.state ? { ArrowLeft: 0, ArrowRight: 1 }[event.key] : undefined;
   const button = id ? element(id) : element("options").children[arrow ?? "1234567890".indexOf(event.key)];
-  if (button && !button.hidden) button.click();
+  button?.click();
 }
 
 onClick("options", (index) => answer(Number(index)));
 onClick("tie", answer);
 onClick("cant-tell", answer);
 onClick("undo", undo);
-onClick("open-list", () => look("answers"));
-onClick("answers", (key) => look("review", { key }));
-onClick("back", () => look("next"));
+onClick("open-list", () => (shown?.review ? back() : enter({ depth: 1 })));
+onClick("answers", (key) => enter({ depth: 2, key }));
+onClick("back", back);
 onClick("retry", retry);
 onClick("export", download);
-document.addEventListener("mousedown", onMouseDown);
+document.addEventListener("mousedown", (event) => (pressed = event));
+document.addEventListener("mouseup", onMouseUp);
 document.addEventListener("keydown", onKey);
-send("next");
+addEventListener("popstate", onHistory);
+loadView();
 keepPolling();

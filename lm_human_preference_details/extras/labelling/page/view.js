@@ -82,11 +82,9 @@ function answerRow({ key, number, query, choice, text }) {
   return row;
 }
 
-function showList({ answers = [], final }) {
+function showListTitle({ answers, final }) {
   const title = final ? "Answers: training has taken them all" : "Answers: pick one to change it";
-  say("list-title", answers.length ? title : "There are no answers yet");
-  element("answers").replaceChildren();
-  for (const answer of answers) element("answers").append(answerRow(answer));
+  say("list-title", answers?.length ? title : "There are no answers yet");
 }
 
 // ---- Progress
@@ -101,7 +99,7 @@ function urlOf(run) {
 function showRuns(runs, current) {
   const labels = runs.map(({ name, left }) => (left ? `${name} (${left} waiting)` : name));
   if (element("runs").textContent === labels.join("")) return; // a link under the mouse or in focus stays
-  history.replaceState(null, "", urlOf(current)); // an answer must go to the run that was shown
+  history.replaceState(history.state, "", urlOf(current)); // an answer must go to the run that was shown
   const links = runs.map(({ name }, n) =>
     Object.assign(create("a", "", labels[n]), { href: urlOf(name), ariaCurrent: name === current ? "page" : null }),
   );
@@ -117,32 +115,41 @@ function showRun({ name, runs, state, left, hint }) {
   say("hint", hint);
 }
 
+// It stands in for the item when there is none. A run's end is also announced above the list or an opened answer.
+function showDone({ item, answers, review, state, final }) {
+  const [title, text] = WITH_NO_ITEM[state === "training" && final ? "lastRound" : (state ?? "text")];
+  say("done-title", title);
+  say("done-text", text);
+  const visible = answers || review ? ["stopped", "finished"].includes(state) : !item;
+  const isNews = visible && element("done").hidden;
+  element("done").hidden = !visible;
+  if (isNews) scrollTo(0, 0);
+}
+
+// All that a poll can change.
 export function showProgress(reply) {
-  const { name, answered, total, undo, state, final } = reply; // only a training run has a state
+  const { name, answered, total, state } = reply; // only a training run has a state
   if (state) showRun(reply);
   say("name", name);
   say("count", `${answered} of ${total} answered`);
   Object.assign(element("bar"), { max: total || 1, value: answered });
-  element("undo").disabled = !undo;
-  const [title, text] = WITH_NO_ITEM[state === "training" && final ? "lastRound" : (state ?? "text")];
-  say("done-title", title);
-  say("done-text", text);
+  showDone(reply);
+  showReview(reply);
+  showListTitle(reply);
 }
 
 // ---- The whole page: an item, the list, or neither
 
 export function show(reply) {
   const { item, answers, review } = reply;
-  showProgress(reply);
   element("item").hidden = element("tie").disabled = element("cant-tell").disabled = !item;
   element("list").hidden = !answers;
-  element("open-list").hidden = Boolean(answers);
-  element("done").hidden = Boolean(item || answers);
-  element("undo").hidden = Boolean(answers || review);
-  element("back").hidden = !element("undo").hidden;
+  element("open-list").hidden = Boolean(answers || review);
+  element("back").hidden = !element("open-list").hidden;
   showQuery(item?.query ?? "");
   element("options").replaceChildren(...(item?.options ?? []).map(optionButton));
-  showReview(reply);
-  showList(reply);
+  element("answers").replaceChildren();
+  for (const answer of answers ?? []) element("answers").append(answerRow(answer));
+  showProgress(reply);
   scrollTo(0, 0);
 }
