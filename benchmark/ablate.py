@@ -8,7 +8,6 @@ a later one may add arms or seeds. docs/ablation.md has the method and the resul
 """
 
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,10 +15,10 @@ from pathlib import Path
 from subprocess import STDOUT, call
 
 import tyro
-from ablation_arms import BASE, Arm, choose_arms
-from ablation_measure import Results, measure
-from ablation_report import draw, table
-from launch import launcher
+from ablation.arms import BASE, Arm, choose_arms
+from ablation.effects import CURVE, draw, table
+from ablation.measure import Results, measure
+from launching import environment, launcher, split_flags
 
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_both_accelerate as both
@@ -47,11 +46,13 @@ class Args(Runs):
     """Measure what changes to the trainers do. With no arm named, every detail is one."""
 
     details: tuple[int, ...] = ()
-    """numbers of docs/details.md; each arm makes the mistake that mistakes.py lists for it"""
+    """numbers of docs/details.md; each arm makes the mistake that ablation/mistakes.py lists for it"""
     variants: tuple[str, ...] = ()
-    """rloo, grpo, or the path of your own `git diff` of the package"""
+    """rloo, grpo, or the path of your own diff of the package, from `git diff` or `diff -u`"""
     flag_arms: tuple[str, ...] = ()
     """arms that are further flags, each written NAME='--flag value ...'"""
+    kl_targets: tuple[float, ...] = ()
+    """also run the base at these KL targets, and judge each arm against that curve, at its own KL"""
 
 
 def train(arm: Arm, args: Runs, flags: list[str]) -> None:
@@ -63,9 +64,8 @@ def train(arm: Arm, args: Runs, flags: list[str]) -> None:
     jobs = [
         [seed, str(run), str(base / run.name) if arm.shares_reward_model else None] for seed, run in folders.items()
     ]
-    worker = [str(Path(__file__).with_name("ablation_worker.py")), json.dumps(jobs), *flags, *arm.flags]
-    path = os.pathsep.join(filter(None, [str(arm.code.resolve()), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path} | ({"OMP_NUM_THREADS": "1"} if args.jobs > 1 else {})
+    worker = [str(Path(__file__).parent / "ablation/worker.py"), json.dumps(jobs), *flags, *arm.flags]
+    env = environment(arm.code) | ({"OMP_NUM_THREADS": "1"} if args.jobs > 1 else {})
     say(f"Training {arm.name}; its output goes to {arm.folder / 'log.txt'}")
     with (arm.folder / "log.txt").open("a") as log:
         if call([*launcher(args.num_processes), *worker], env=env, stdout=log, stderr=STDOUT):
@@ -85,12 +85,6 @@ def check(args: Runs, flags: list[str], arms: list[Arm]) -> both.Args:
     return runs.parse_args(both.preset_args, flags)
 
 
-def split_flags(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Ours, and those for the trainers."""
-    split = argv.index("--") if "--" in argv else len(argv)
-    return argv[:split], argv[split + 1 :]
-
-
 def run_arms(arms: list[Arm], args: Runs, flags: list[str]) -> Results:
     """The base comes first."""
     (base, *others), options = arms, check(args, flags, arms)
@@ -108,6 +102,7 @@ def main(argv: list[str]) -> None:
     own, flags = split_flags(argv)
     args = tyro.cli(Args, args=own)
     arms = choose_arms(args.output, args.details, args.variants, args.flag_arms)
+    arms += [Arm(args.output / f"{CURVE}{x:g}", flags=[f"--policy.rewards.kl-target={x}"]) for x in args.kl_targets]
     results = run_arms(arms, args, flags)
     (args.output / "ablation.json").write_text(json.dumps(results) + "\n")
     draw(results, args.output / "ablation.png")

@@ -17,8 +17,9 @@ import ablate
 import numpy as np
 import torch
 import tyro
-from ablation_arms import BASE, Arm, read_variant
-from ablation_measure import Results, Yardstick
+from ablation.arms import BASE, Arm, read_variant
+from ablation.measure import Results, Yardstick
+from launching import split_flags
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
@@ -89,7 +90,7 @@ def draw(results: Results, path: Path) -> None:
 
 
 def main(argv: list[str]) -> None:
-    own, flags = ablate.split_flags(argv)
+    own, flags = split_flags(argv)
     args, options = tyro.cli(Args, args=own), runs.parse_args(both.preset_args, flags)
     if not args.true_reward:
         raise UserError("--true-reward is needed: DPO has no reward model, so no learned score is fair to all.")

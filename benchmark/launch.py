@@ -10,20 +10,19 @@ Flags after a lone -- go to train_both_accelerate.py. The same command again con
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import tyro
+from launching import CHECKOUT, environment, launcher, split_flags
 
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details.messages import UserError, plain_errors, say
 from lm_human_preference_details.train_policy_accelerate import Preset
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 SLURM_SCRIPT = """#!/bin/bash
 #SBATCH --job-name=lm-human-preferences
 #SBATCH --array=0-{last}
@@ -35,6 +34,7 @@ SLURM_SCRIPT = """#!/bin/bash
 #SBATCH --signal=B:USR1@300
 #SBATCH --output={log}
 #SBATCH --open-mode=append
+export PYTHONPATH={checkout}${{PYTHONPATH:+:$PYTHONPATH}}
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 case $SLURM_ARRAY_TASK_ID in
 {cases}
@@ -102,28 +102,8 @@ def jobs(args: Args, flags: list[str]) -> list[list[str]]:
 def report_command(args: Args) -> list[str]:
     folders = [args.output / f"{preset}-seed{seed}" for preset in args.presets for seed in args.seeds]
     baseline = ["--baseline", *args.baseline] if args.baseline else []
-    return list(
-        map(
-            str,
-            [
-                sys.executable,
-                Path(__file__).with_name("report.py"),
-                *folders,
-                "--output",
-                args.output / "report",
-                *baseline,
-            ],
-        )
-    )
-
-
-def launcher(processes: int) -> list[str]:
-    if processes == 1:
-        return [sys.executable]
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-    return [*TORCHRUN, f"--nproc_per_node={processes}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    command = [sys.executable, Path(__file__).with_name("report.py"), *folders, "--output", args.output / "report"]
+    return [str(part) for part in (*command, *baseline)]
 
 
 def run(command: list[str], dry_run: bool) -> int:
@@ -131,7 +111,7 @@ def run(command: list[str], dry_run: bool) -> int:
     say(shlex.join(command))
     if dry_run:
         return 0
-    child = subprocess.Popen(command, start_new_session=True)
+    child = subprocess.Popen(command, start_new_session=True, env=environment())
     handlers = {
         n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in (signal.SIGINT, signal.SIGTERM)
     }
@@ -159,6 +139,7 @@ def submit(args: Args, commands: list[list[str]]) -> int:
         cpus=2 * args.num_processes,
         log=shlex.quote(str(args.output / "slurm-%A_%a.log")),
         cases="\n".join(f"    {index}) set -- {shlex.join(command)} ;;" for index, command in enumerate(commands)),
+        checkout=shlex.quote(str(CHECKOUT)),
         python=shlex.quote(sys.executable),
     )
     if args.dry_run:
@@ -187,9 +168,9 @@ def sbatch(args: Args, *arguments: str) -> str:
 
 
 def main(argv: list[str]) -> int:
-    split = argv.index("--") if "--" in argv else len(argv)
-    args = tyro.cli(Args, args=argv[:split])
-    return (submit if args.slurm else run_here)(args, jobs(args, argv[split + 1 :]))
+    own, flags = split_flags(argv)
+    args = tyro.cli(Args, args=own)
+    return (submit if args.slurm else run_here)(args, jobs(args, flags))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compare runs with OpenAI's learning curves, or with your own earlier runs.
 
     python benchmark/report.py runs/benchmark --output report
+    python benchmark/report.py benchmark/results/gpt2_start --stand-in-data --output report
     python benchmark/report.py runs/after --baseline runs/before --output report
 
 Writes report.md and a figure for each task. Exits 0 for a match, 1 for a regression, and 2 if the runs cannot be
@@ -14,12 +15,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import curves
 import numpy as np
 import tyro
-from curves import Band, Logged
-from matplotlib.figure import Figure
-from verdict import MAIN, Verdict, judge
+from reporting import curves, start
+from reporting.curves import Band, Logged
+from reporting.figure import Comparison, draw
+from reporting.pairs import Pair, pair_up, with_pairs
+from reporting.verdict import MAIN, TOO_WIDE, Verdict, judge
 
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
@@ -32,6 +34,12 @@ GPT2_NAMES = ("gpt2", "openai-community/gpt2")
 GPT2_IDS = {".": 13, "\n": 198}
 # Precision is among these: whether it harms the curves is just what a report is for.
 MAY_DIFFER = {"seed", "preset", "trained_model", "save_rollouts", "tf32", "frozen_dtype", "max_train", "max_test"}
+MAY_DIFFER |= {"eval_dataset"}  # evaluation changes no curve
+# The last three are the score again, summed or predicted.
+DEPEND_ON_LABELS: tuple[str, ...] = (curves.REWARD_LOSS, "objective/score", "objective/score_total")
+DEPEND_ON_LABELS += ("ppo/returns/mean", "ppo/val/mean", "ppo/val/vpred")
+DEPENDS = "it depends on the labels"
+STAND_IN = "Stand-in data: the labels or queries are not OpenAI's, so scores and the reward loss are only drawn."
 
 
 @dataclass
@@ -44,12 +52,15 @@ class Args:
     """the folder for report.md and its figures"""
     baseline: list[Path] = field(default_factory=list)
     """compare with these runs in place of OpenAI's curves"""
+    stand_in_data: bool = False
+    """compare with OpenAI's curves although the labels or queries are not theirs, and say so"""
 
 
 def task_of(run: Logged) -> str:
     """The paper's task whose labels the run's reward model learned; failing that, the run's preset."""
     labels = str(run.config.get("rewards.label_dataset"))
-    return next((task for task, name in PRESET_LABELS.items() if labels.endswith(name)), str(run.config.get("preset")))
+    preset = str(run.config.get("preset", "sentiment"))  # the small scripts have none, and its defaults
+    return next((task for task, name in PRESET_LABELS.items() if labels.endswith(name)), preset)
 
 
 def differences(actual: dict[str, Any], wanted: dict[str, Any], defaults: Any) -> list[str]:
@@ -88,16 +99,16 @@ def check_comparable(run: Logged, wanted: dict[str, Any], wanted_reward: dict[st
         raise UserError(f"{run.path} has {'; '.join(found)}.")
 
 
-def published_reference(task: str, group: list[Logged]) -> dict[str, Band]:
-    advice = "To compare with runs of your own, give --baseline."
+def published_reference(task: str, group: list[Logged], stand_in: bool = False) -> dict[str, Band]:
+    advice = "To compare with runs of your own, give --baseline; with OpenAI's all the same, --stand-in-data."
     for run in group:
         labels = run.config.get("rewards.label_dataset")
-        if task not in PRESET_LABELS or not str(labels).endswith(PRESET_LABELS[task]):
+        if task not in PRESET_LABELS or not (stand_in or str(labels).endswith(PRESET_LABELS[task])):
             raise UserError(f"{run.path} has other data: its labels are {labels!r}, not OpenAI's. {advice}")
         wanted, wanted_reward = (flatten(asdict(trainer.preset_args(task))) for trainer in (policy, reward))
         same = {"base_model": run.config["base_model"]} if run.config.get("base_model") in GPT2_NAMES else {}
         queries = str(run.config.get("task.query_dataset"))
-        if wanted["task.query_dataset"].split("/")[-1] in Path(queries).parts:  # a local copy, under the same name
+        if stand_in or wanted["task.query_dataset"].split("/")[-1] in Path(queries).parts:  # or a local copy
             same["task.query_dataset"] = queries
         wanted |= same | {
             "task.truncate_token": GPT2_IDS[wanted["task.truncate_token"]],
@@ -108,11 +119,10 @@ def published_reference(task: str, group: list[Logged]) -> dict[str, Band]:
     reward_steps = wanted_reward["labels.num_train"] // wanted_reward["batch_size"]
     if bands := curves.published_bands(task, group[0].total_steps(MAIN[0]), reward_steps):
         return bands
-    raise UserError(f"no curves have been published for {task}. {advice}")
+    raise UserError(f"no curves have been published for {task}. To compare with runs of your own, give --baseline.")
 
 
-def baseline_reference(task: str, group: list[Logged], baseline: list[Logged]) -> dict[str, Band]:
-    baseline = [run for run in baseline if task_of(run) == task] or baseline
+def baseline_reference(group: list[Logged], baseline: list[Logged]) -> dict[str, Band]:
     for run in group + baseline:
         check_comparable(run, {"rewards.label_dataset": None} | baseline[0].config, baseline[0].reward_config)
     if bands := curves.baseline_bands(baseline):
@@ -120,62 +130,89 @@ def baseline_reference(task: str, group: list[Logged], baseline: list[Logged]) -
     raise UserError("a run of the baseline has not logged a step yet.")
 
 
-def draw(path: Path, title: str, bands: dict[str, Band], ours: dict[str, np.ndarray], verdicts: list[Verdict]) -> None:
-    rows = -(-len(bands) // 5)
-    figure = Figure(figsize=(17, 2.7 * rows + 0.6), layout="constrained")
-    figure.suptitle(f"{title}. Lines are means over seeds, bands one standard deviation.")
-    colours = {"match": "darkgreen", "regression": "red", "not judged": "grey"}
-    for index, verdict in enumerate(verdicts, 1):
-        axes, band = figure.add_subplot(rows, 5, index), bands[verdict.metric]
-        axes.set_title(f"{verdict.metric}: {verdict.outcome}", fontsize=10, color=colours[verdict.outcome])
-        axes.set_xlabel("step", fontsize=8)
-        lines: list[tuple[str, Any, Any]] = [("reference", band.mean, band.std)]
-        if verdict.metric in ours:
-            seeds = np.ma.masked_invalid(ours[verdict.metric])
-            lines.append(("these runs", seeds.mean(0), seeds.std(0, ddof=1) if len(seeds) > 1 else None))
-        for (label, mean, std), colour in zip(lines, ("C0", "C1"), strict=False):
-            axes.plot(band.steps, mean, color=colour, label=label)
-            if std is not None:
-                axes.fill_between(band.steps, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=80)
-
-
-def report_task(task: str, group: list[Logged], baseline: list[Logged], output: Path) -> tuple[int, list[str]]:
-    bands = baseline_reference(task, group, baseline) if baseline else published_reference(task, group)
-    ours = {
-        metric: np.array([curves.smooth(run.values[metric], band) for run in group if metric in run.values])
+def smoothed(group: list[Logged], bands: dict[str, Band]) -> dict[str, np.ndarray]:
+    """By metric, (runs, steps of its band)."""
+    return {
+        metric: np.array([curves.smooth(run.values.get(metric, np.array([])), band) for run in group])
         for metric, band in bands.items()
         if any(metric in run.values for run in group)
     }
-    verdicts = judge(bands, ours)
-    title = f"{task}: {len(group)} runs against {'the baseline' if baseline else 'the original code'}"
-    draw(output / f"{task}.png", title, bands, ours, verdicts)
 
+
+def against_published(task: str, group: list[Logged], stand_in: bool) -> Comparison:
+    bands = published_reference(task, group, stand_in)
+    ours = smoothed(group, bands)
+    points = start.points_of(bands, ours) if task in start.TASKS else []
+    verdicts = [start.with_start(verdict, points) for verdict in judge(bands, ours)]
+    for verdict in verdicts:
+        if stand_in and verdict.metric in DEPEND_ON_LABELS:
+            verdict.outcome, verdict.reason = "not judged", DEPENDS
+    return Comparison(group, bands, ours, verdicts, points)
+
+
+def against_baseline(group: list[Logged], baseline: list[Logged], pairs: list[Pair]) -> Comparison:
+    bands = baseline_reference(group, baseline)
+    ours = smoothed(group, bands)
+    if len(pairs) < len(group):
+        return Comparison(group, bands, ours, judge(bands, ours), [])
+    verdicts = judge(bands, ours, smoothed([pair.partner for pair in pairs], bands))
+    return Comparison(group, bands, ours, [with_pairs(verdict, pairs) for verdict in verdicts], [])
+
+
+def conclusion(verdicts: list[Verdict], pairs: list[Pair]) -> tuple[int, str]:
+    if pairs and all(pair.computes_otherwise for pair in pairs):
+        return REGRESSION, "regression: on every seed, the two sides learn different things from the same episodes"
+    if any(verdict.outcome == "regression" for verdict in verdicts):
+        return REGRESSION, "regression"
     unjudged = [verdict for verdict in verdicts if verdict.metric in MAIN and verdict.outcome == "not judged"]
-    code = REGRESSION if any(v.outcome == "regression" for v in verdicts) else INCOMPARABLE if unjudged else MATCH
-    cause = f"cannot be compared: for {unjudged[0].metric}, {unjudged[0].reason}" if unjudged else ""
-    lines = [f"## {task}: {('match', 'regression', cause)[code]}", "", f"![{title}]({task}.png)", ""]
-    lines += ["| Metric | Verdict | Where it is furthest off |", "|---|---|---|"]
-    lines += [f"| `{verdict.metric}` | {verdict.outcome} | {verdict.reason} |" for verdict in verdicts] + [""]
-    for run in group:
-        done = len(run.values.get(MAIN[0], ()))
-        lines.append(f"- `{run.path}`: seed {run.config.get('seed')}, {done} of {run.total_steps(MAIN[0])} updates")
-    if len({run.config.get("seed") for run in group}) < len(group):
-        lines.append("\nSome of these runs share a seed. The rule takes them for independent, and so is too strict.")
-    return code, lines
+    if len(unjudged) < len(MAIN):  # then one that is merely beyond this comparison's power does not hold up the rest
+        unjudged = [verdict for verdict in unjudged if not verdict.reason.startswith((TOO_WIDE, DEPENDS))]
+    if unjudged:
+        return INCOMPARABLE, f"cannot be compared: for {unjudged[0].metric}, {unjudged[0].reason}"
+    return MATCH, "match"
+
+
+def describe(run: Logged) -> str:
+    done, code = len(run.values.get(MAIN[0], ())), str(run.config.get("code.script") or "unknown")[:12]
+    return f"`{run.path}`: seed {run.seed}, {done} of {run.total_steps(MAIN[0])} updates, code {code}"
+
+
+def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Args) -> tuple[int, list[str]]:
+    baseline = [run for run in baseline if task_of(run) == task] or baseline
+    pairs, notice = pair_up(group, baseline), [STAND_IN] if args.stand_in_data else []
+    if baseline:
+        found = against_baseline(group, baseline, pairs)
+    else:
+        found = against_published(task, group, args.stand_in_data)
+    count = "one run" if len(group) == 1 else f"{len(group)} runs"
+    title = f"{task}: {count} against {'the baseline' if baseline else 'the original code'}"
+    draw(args.output / f"{task}.png", "\n".join([title, *notice]), found)
+
+    code, words = conclusion(found.verdicts, pairs)
+    table = ["| Metric | Verdict | Where it is furthest off |", "|---|---|---|"]
+    table += [f"| `{verdict.metric}` | {verdict.outcome} | {verdict.reason} |" for verdict in found.verdicts]
+    listed = [f"- {describe(run)}" for run in group] + [f"- Baseline {describe(run)}" for run in baseline]
+    paragraphs = [notice, [f"## {task}: {words}"], [f"- {pair}" for pair in pairs], [f"![{title}]({task}.png)"]]
+    paragraphs += [start.table(found.points) if found.points else [], table, listed]
+    if len({run.seed for run in group}) < len(group):
+        paragraphs.append(["Some of these runs share a seed. The rule takes them for independent, and is too strict."])
+    if 0 < len(pairs) < len(group):
+        paragraphs.append(["The baseline lacks some of these seeds, so the table takes the sides for independent."])
+    return code, ["\n\n".join("\n".join(lines) for lines in paragraphs if lines)]
 
 
 def main(args: Args) -> int:
     groups, codes, lines = defaultdict(list), [], ["# Regression report"]
     try:
+        if args.baseline and args.stand_in_data:
+            raise UserError("--stand-in-data is for OpenAI's curves. Leave it out with --baseline.")
         baseline = curves.find_runs(args.baseline)
         for run in curves.find_runs(args.run_dirs):
             groups[task_of(run)].append(run)
         args.output.mkdir(parents=True, exist_ok=True)
         for task, group in groups.items():
             try:
-                code, section = report_task(task, group, baseline, args.output)
+                code, section = report_task(task, group, baseline, args)
             except UserError as error:
                 code, section = INCOMPARABLE, [f"## {task}: cannot be compared", "", str(error)]
             codes.append(code)

@@ -20,10 +20,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import speed_contestants as contestants
 import torch
 import tyro
-from speed_workload import RESPONSE_LENGTH, Workload, write_models
+from timing import contestants
+from timing.workload import RESPONSE_LENGTH, Workload, write_models
 from transformers import GPT2Config
 
 from lm_human_preference_details import checks, runs

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import curves
 import tyro
+from reporting import curves
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.messages import UserError, plain_errors, say

@@ -4,6 +4,7 @@ import os
 import threading
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` calls a server whenever it reads a file
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 
 if not os.environ.get("TEST_ON_GPU"):  # `make test-gpu` sets it
@@ -32,10 +33,13 @@ def gpt2_tokenizer():
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """Nothing is written to the checkout, or to the user's cache of downloaded data."""
+    import datasets
     from huggingface_hub.constants import HF_HOME
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / ".cache/datasets"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache/datasets")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
 

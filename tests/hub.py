@@ -86,6 +86,7 @@ def serving(folder):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(server.folder / "client/huggingface"),
             "HF_HUB_CACHE": str(server.folder / "client/huggingface/hub"),
+            "HF_DATASETS_CACHE": str(server.folder / "client/huggingface/datasets"),
             "HF_HUB_OFFLINE": "0",
             "XDG_CACHE_HOME": str(server.folder / "client"),
         }

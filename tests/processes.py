@@ -11,7 +11,11 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["lm_human_preference_details.train_both_accelerate", "transformers.models.gpt2.modeling_gpt2", "matplotlib.figure"]
+    [
+        *(f"lm_human_preference_details.{name}" for name in ("train_both_accelerate", "train_both")),
+        "transformers.models.gpt2.modeling_gpt2",
+        "matplotlib.figure",
+    ]
 )
 
 
@@ -27,6 +31,7 @@ def act_as_python(arguments, env, log):
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
+        sys.path.insert(0, os.path.dirname(arguments[0]))
         runpy.run_path(arguments[0], run_name="__main__")
 
 

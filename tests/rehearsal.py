@@ -1,6 +1,6 @@
 """The README's main command against a stand-in hub, through a kill and an offline restart.
 
-    python tests/rehearsal.py FOLDER --books FOLDER_OF_NOVELS    # at the paper's size: docs/speed.md has the figures
+    PYTHONPATH=benchmark python tests/rehearsal.py FOLDER --books FOLDER_OF_NOVELS    # figures: docs/speed.md
 
 Only the model is small. test_hub.py runs a short form.
 """
@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import first_update
 import hub
 import tyro
 from processes import free_port
@@ -77,6 +78,18 @@ def launch(command, processes, env, log):
         ]
 
 
+def run_until(command, processes, env, log, metrics, updates):
+    children = launch(command, processes, env, log)
+    try:
+        while not metrics.exists() or metrics.read_bytes().count(b"\n") < updates:
+            assert all(child.poll() is None for child in children), log.read_text()
+            time.sleep(0.05)
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
 def rehearse(args, sentences):
     """What was printed before the kill, and after it."""
     if not (args.folder / "datasets").exists():
@@ -85,24 +98,13 @@ def rehearse(args, sentences):
     command = [sys.executable, "-c", TIMED, "--base-model=tiny/gpt2", f"--run-dir={args.folder / 'run'}", *args.flags]
     metrics, before, after = (args.folder / name for name in ("run/policy/metrics.jsonl", "before.log", "after.log"))
     with hub.serving(args.folder) as server:
-        children = launch(command, args.processes, server.env, before)
-        try:
-            while not metrics.exists() or metrics.read_bytes().count(b"\n") < args.kill_after:
-                assert all(child.poll() is None for child in children), before.read_text()
-                time.sleep(0.05)
-        finally:
-            for child in children:
-                child.kill()
-                child.wait()
+        run_until(command, args.processes, server.env, before, metrics, args.kill_after)
     children = launch(command, args.processes, server.env | {"HF_HUB_OFFLINE": "1"}, after)
     assert not any([child.wait() for child in children]), after.read_text()  # noqa: C419 - wait for all
     return before.read_text(), after.read_text()
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parents[1] / "benchmark"))
-    from first_update import sentences
-
     given = tyro.cli(Args)
-    texts = sentences(given.books, None, 64).rows
+    texts = first_update.sentences(given.books, None, 64).rows
     print(*rehearse(given, [text for text in texts if len(text) <= 160]), sep="\n---- killed; now offline ----\n")

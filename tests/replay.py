@@ -1,10 +1,9 @@
 """Replays a recorded run of OpenAI's code through a trainer's own `train()`, and compares every number.
 
 Replaced: the starting weights, the inputs and the random draws. Everything else is only watched.
-As a script, `replay.py CASE FOLDER` is one of several processes that replay a case prepared in FOLDER.
+As a script, `replay.py CASE FOLDER [small]` is one of several processes that replay a case prepared in FOLDER.
 """
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -12,56 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
-from toys import char_tokenizer, policy, read_jsonl, reward, write_jsonl
-from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
-
-HEADS = ("value_head", "reward_head", "reward_gain", "reward_bias")
-
-
-class Case:
-    def __init__(self, path):
-        self.path = Path(path)
-        self.json = json.loads((self.path / "case.json").read_text())
-        self.hparams, self.padding = self.json.get("hparams"), self.json["padding_token"]
-
-    def weights(self, name):
-        return load_file(self.path / f"{name}.safetensors")
-
-    def text(self, ids):
-        return "".join(chr(0x4E00 + id) for id in ids if id != self.padding)
-
-    def check(self, what, actual, expected, kind=None):
-        """Within the case's tolerance of that kind; with no kind, exactly."""
-        actual, expected = (
-            np.asarray(x.detach().cpu() if torch.is_tensor(x) else x, dtype=float) for x in (actual, expected)
-        )
-        assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
-        scale = {"stats": np.maximum(1, abs(expected)), "schedule": abs(expected)}.get(kind, 1)
-        within = abs(actual - expected) <= (self.json["tolerances"][kind] if kind else 0) * scale
-        assert (within | np.isnan(actual) & np.isnan(expected)).all(), (
-            f"{what}: off by {abs(actual - expected).max():.3g}"
-        )
-
-    def check_stats(self, what, actual, expected):
-        for name, value in expected.items():
-            self.check(f"{what} {name}", actual[name], value, None if name.startswith("elapsed/") else "stats")
-
-    def check_weights(self, actual, noisy=()):
-        expected = self.weights("final")
-        assert actual.keys() == expected.keys()
-        for name, tensor in expected.items():
-            if name.endswith("attn.c_attn.bias"):
-                for part, kind in enumerate(("weights", "noise_weights", "weights")):
-                    self.check(name, actual[name].chunk(3)[part], tensor.chunk(3)[part], kind)
-            else:
-                kind = "stats" if name in HEADS else "noise_weights" if name in noisy else "weights"
-                self.check(name, actual[name], tensor, kind)
-
-
-def whole_batch(ranks, name):
-    """Rank r has rows r, r + W, r + 2W, ..."""
-    return [row for rows in zip(*(rank[name] for rank in ranks), strict=True) for row in rows]
+from grading.cases import Case, task_options, whole_batch
+from grading.replay import Replay
+from toys import policy, read_jsonl, reward, small_policy, small_reward
+from transformers import GPT2ForSequenceClassification, GPT2LMHeadModel
 
 
 def noise_that_draws(responses, noise):
@@ -83,40 +36,9 @@ def watch(patch, owner, name, keep=lambda args, result: result):
     return calls
 
 
-def prepare(case, folder):
-    """Write the case's weights, queries and labels as the files that a user would give."""
-    config = GPT2Config.from_pretrained(case.path)
-    tokenizer = char_tokenizer(case.text(range(config.vocab_size)))
-
-    def save(model, weights, name):
-        model.transformer.load_state_dict({key: x for key, x in weights.items() if not key.startswith(HEADS)})
-        model.save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
-
-    save(GPT2LMHeadModel(config), case.weights("initial"), "base")
-    if case.json["kind"] == "ppo":
-        rollouts, frozen = case.json["updates"], case.weights("reward_model")
-        config.num_labels = 1
-        config.score_offset = (frozen["reward_gain"] * frozen["reward_head.bias"] + frozen["reward_bias"]).item()
-        classifier = GPT2ForSequenceClassification(config)
-        classifier.score.weight.data = frozen["reward_gain"] * frozen["reward_head.weight"]
-        save(classifier, frozen, "reward_model")
-    else:
-        rollouts = list(filter(None, (case.json["normalize_before"], case.json["normalize_after"])))
-        labels = [
-            {k: case.text(v) if isinstance(v, list) else v for k, v in label.items()} for label in case.json["labels"]
-        ]
-        write_jsonl(folder / "labels.jsonl", labels)
-    queries = [query for rollout in rollouts for query in whole_batch(rollout["ranks"], "queries")]
-    write_jsonl(folder / "queries.jsonl", [{"text": case.text(query)} for query in queries])
-
-
 def common_args(case, trainer, folder):
     assert case.hparams["adam"] == {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5}
-    recorded = dict(case.hparams["task"])
-    affixes = {name: case.text(recorded.pop(f"{name}_tokens")) for name in ("query_prefix", "query_suffix")}
-    temperature = recorded.pop("policy")["temperature"]
-    task = trainer.Task(query_dataset=str(folder / "queries.jsonl"), temperature=temperature, **affixes, **recorded)
+    task = trainer.Task(**task_options(case, folder))
     return {"base_model": str(folder / "base"), "run_dir": str(folder / "run"), "task": task}
 
 
@@ -255,6 +177,40 @@ def replay(case, folder):
         {"ppo": replay_ppo, "reward": replay_reward}[case.json["kind"]](case, folder, patch)
 
 
+def replay_small(case, folder):
+    """check.py's replay, and what passes between the shipped script's functions."""
+    replayed, is_ppo = Replay(case, folder), case.json["kind"] == "ppo"
+    with pytest.MonkeyPatch.context() as patch:
+        if is_ppo:
+            names = ("collect_rollout", "truncate_responses", "score_responses", "shape_rewards", "backward_loss")
+            seen = {name: watch(patch, small_policy, name) for name in names}
+        else:
+            scalings = watch(patch, small_reward, "normalize", scaling_and_raw_rewards)
+        replayed.train(small_policy if is_ppo else small_reward)
+    replayed.check()
+    for u, mine in enumerate(replayed.mine):
+        if not is_ppo:
+            scaling, raw = scalings[u]
+            case.check("raw_rewards", raw, mine["raw_rewards"], "outputs")
+            case.check_stats("normalisation", scaling, {name: case.rollouts[u][name] for name in scaling})
+            continue
+        numbers = {name: getattr(seen["collect_rollout"][u], name) for name in ("logprobs", "ref_logprobs", "values")}
+        for name, x in (numbers | {"scores": seen["score_responses"][u], "rewards": seen["shape_rewards"][u]}).items():
+            case.check(f"update {u} {name}", x, mine[name], "outputs")
+        truncated = seen["truncate_responses"][u][0]
+        case.check("truncated", truncated.masked_fill(truncated < 0, case.padding), mine["postprocessed_responses"])
+        for name, expected in mine["minibatch_stats"].items():
+            steps = seen["backward_loss"][u * len(expected) : (u + 1) * len(expected)]
+            case.check(name, [step[name.removeprefix("ppo/")].item() for step in steps], expected, "stats")
+
+
+@torch.no_grad()
+def scaling_and_raw_rewards(args, _):
+    model, episodes, _ = args
+    raw = (torch.cat([model(tokens) for tokens in episodes]) - model.bias) / model.gain
+    return {"gain": model.gain.item(), "bias": model.bias.item()}, raw
+
+
 if __name__ == "__main__":
-    replay(Case(sys.argv[1]), Path(sys.argv[2]))
+    (replay_small if "small" in sys.argv[3:] else replay)(Case(sys.argv[1]), Path(sys.argv[2]))
     torch.distributed.destroy_process_group()

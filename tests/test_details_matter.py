@@ -5,10 +5,10 @@ import inspect
 import json
 import re
 
-import ablation_report
 import pytest
 import test_details
-from mistakes import MISTAKES, with_mistake
+from ablation import effects
+from ablation.mistakes import MISTAKES, with_mistake
 from toys import ROOT, policy, reward
 
 SOURCES = {trainer: inspect.getsource(trainer) for trainer in (reward, policy)}
@@ -35,9 +35,9 @@ def with_current_figures(page):
     results, numbers = json.loads((ROOT / "benchmark/results/ablation.json").read_text()), iter(MISTAKES)
 
     def sentence(_):
-        verdict = ablation_report.verdict(results, arm := str(number := next(numbers)))
-        reward, kl = (ablation_report.change(results, arm, figure) for figure in ("true_reward", "kl"))
-        figures = "" if verdict == ablation_report.NOT_EXERCISED else f" (true reward {reward}, KL {kl})"
+        verdict = effects.verdict(results, arm := str(number := next(numbers)))
+        reward, kl = (effects.change(results, arm, figure) for figure in ("true_reward", "kl"))
+        figures = "" if verdict == effects.NOT_EXERCISED else f" (true reward {reward}, KL {kl})"
         return f"*Measured* for the mistake “{MISTAKES[number][0]}”: {verdict}{figures}."
 
     return re.sub(r"^\*Measured\* .*", sentence, page, flags=re.M)

@@ -6,11 +6,11 @@ import subprocess
 import types
 
 import ablate
-import ablation_report
 import compare_methods
 import pytest
 import torch
-from ablation_arms import BASE, choose_arms
+from ablation import effects
+from ablation.arms import BASE, choose_arms
 from processes import run_python
 from toys import PACKAGE, assert_same_stage, curves, make_labels, make_model, policy, vowels, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -174,7 +174,7 @@ def test_an_ablation_that_cannot_work_is_refused(argv, message):
 def test_changes_are_paired_by_seed():
     results = {BASE: {"score": [0, 10, 20], "kl": [1, 1, 1]}, "8": {"score": [-1, 8, 17], "kl": [0, 1, 2]}}
     results |= {"9": {"score": [5, 5, 20], "kl": [1, 1, 1]}, "30": results[BASE]}
-    assert str(ablation_report.change(results, "8", "score")) == "-2.00 ± 2.48"  # t = 4.303, with 2 degrees of freedom
+    assert str(effects.change(results, "8", "score")) == "-2.00 ± 2.48"  # t = 4.303, with 2 degrees of freedom
     results["8"]["score"] = [-2, 7.9, 18.1]
-    verdicts = [ablation_report.verdict(results, arm) for arm in ablation_report.sorted_arms(results)]
+    verdicts = [effects.verdict(results, arm) for arm in effects.sorted_arms(results)]
     assert verdicts == ["less score", "no effect seen at this scale", "not exercised by this task"]

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import replay
 import torch
+from grading.cases import Case, prepare
 from processes import run_python
-from toys import CPU, policy, write_jsonl
+from toys import CPU, policy, small_policy, write_jsonl
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from lm_human_preference_details import data, runs
 
 FOLDER = Path(os.environ.get("PARITY_CASES") or Path(__file__).parent / "parity").resolve()
-CASES = [replay.Case(path.parent) for path in sorted(FOLDER.glob("*/case.json"))]
+CASES = [Case(path.parent) for path in sorted(FOLDER.glob("*/case.json"))]
 
 
 def cases(*kinds, ranks=1):
@@ -35,7 +36,7 @@ def test_every_folder_is_a_case_that_is_replayed():
 
 @cases("reward", "ppo")
 def test_one_process(case, tmp_path):
-    replay.prepare(case, tmp_path)
+    prepare(case, tmp_path)
     replay.replay(case, tmp_path)
 
 
@@ -43,7 +44,7 @@ def test_one_process(case, tmp_path):
 def test_a_process_for_each_rank(case, tmp_path):
     if 0 < torch.cuda.device_count() < case.json["world_size"]:
         pytest.skip("it needs a GPU for each rank")
-    replay.prepare(case, tmp_path)
+    prepare(case, tmp_path)
     output = run_python([replay.__file__, case.path, tmp_path], processes=case.json["world_size"])
     assert f"on {case.json['world_size']} processes" in output
 
@@ -88,3 +89,68 @@ def test_real_model(case):
     sampled, logprobs, _ = policy.sample_responses(lm, contexts, noise, temperature)
     case.check("responses", sampled, responses)
     case.check("sampling_logprobs", logprobs, case.json["sampling_logprobs"], "outputs")
+
+
+SMALL_CASES = [
+    case
+    for case in CASES
+    if case.json["kind"] == "ppo" or (case.json["kind"] == "reward" and "best_of" in case.hparams["labels"]["type"])
+]
+
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.path.name)
+def test_small_scripts(case, tmp_path):
+    """A process for each of the recording's ranks."""
+    if (ranks := case.json["world_size"]) > torch.cuda.device_count() > 0:
+        pytest.skip("it needs a GPU for each rank")
+    prepare(case, tmp_path)
+    if ranks == 1:
+        replay.replay_small(case, tmp_path)
+    else:
+        assert f"Training on {ranks} x" in run_python([replay.__file__, case.path, tmp_path, "small"], processes=ranks)
+
+
+@cases("queries")
+def test_small_queries(case, tmp_path, gpt2_tokenizer, monkeypatch):
+    runs.connect()
+    assert [small_policy.encode(gpt2_tokenizer, text) for text in case.json["texts"]] == case.json["tokens"]
+    source = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in case.json["texts"]])
+    monkeypatch.setattr(torch, "randperm", lambda n, **_: torch.arange(n))
+    for setting in case.json["settings"].values():
+        names = ("query_length", "start_text", "end_text", "query_prefix", "query_suffix")
+        task = small_policy.Task(str(source), **{name: setting[name] for name in names})
+        expected = [real_tokens(filter(None, setting[name]), case.padding) for name in ("queries", "contexts")]
+        stream = small_policy.query_stream(task, gpt2_tokenizer)
+        for _ in range(2):  # the stream repeats
+            batch = small_policy.next_batch(stream, len(expected[0]), task, gpt2_tokenizer)
+            assert [real_tokens(rows.tolist(), small_policy.PAD) for rows in batch] == expected
+        for rank, batches in enumerate(setting.get("two_rank_batches", [])):
+            with monkeypatch.context() as patch:
+                for name, value in {"process_index": rank, "num_processes": 2}.items():
+                    patch.setitem(vars(small_policy.PartialState()), name, value)
+                stream = small_policy.query_stream(task, gpt2_tokenizer)
+                for batch in batches:
+                    queries, _ = small_policy.next_batch(stream, 2 * len(batch), task, gpt2_tokenizer)
+                    assert real_tokens(queries.tolist(), small_policy.PAD) == real_tokens(batch, case.padding)
+
+
+@cases("logprobs")
+@torch.no_grad()
+def test_small_real_model(case, monkeypatch):
+    runs.connect()
+    lm, _ = small_policy.load_model(AutoModelForCausalLM, case.json["model"], small_policy.Task())
+    contexts = small_policy.pad_left(real_tokens(case.json["queries"], case.padding))
+    responses, temperature = torch.tensor(case.json["responses"], device=lm.device), case.json["temperature"]
+    logprobs, entropies, _ = small_policy.Policy(lm, temperature)(contexts, responses)
+    case.check("logprobs", logprobs, case.json["logprobs"], "outputs")
+    case.check("entropies", entropies, case.json["entropies"], "outputs")
+
+    drawn = []
+
+    def draw_recorded(probabilities, _):
+        drawn.append(probabilities.gather(1, token := responses[:, len(drawn), None]).log())
+        return token
+
+    monkeypatch.setattr(torch, "multinomial", draw_recorded)
+    case.check("responses", small_policy.sample_responses(lm, contexts, responses.shape[1], temperature), responses)
+    case.check("sampling_logprobs", torch.cat(drawn, 1), case.json["sampling_logprobs"], "outputs")

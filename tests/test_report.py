@@ -4,11 +4,10 @@ import json
 import shutil
 from dataclasses import asdict
 
-import curves
 import numpy as np
 import pytest
 import report
-import verdict
+from reporting import curves, verdict
 from toys import policy, write_jsonl
 
 UPDATES = 1954

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import torch
 import transformers
+import tyro
+from grading.cases import char_tokenizer, write_jsonl
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models
 
 from lm_human_preference_details import runs
+from lm_human_preference_details import train_both as small_both
 from lm_human_preference_details import train_both_accelerate as both
+from lm_human_preference_details import train_policy as small_policy
 from lm_human_preference_details import train_policy_accelerate as policy
+from lm_human_preference_details import train_reward as small_reward
 from lm_human_preference_details import train_reward_accelerate as reward
 
 ROOT = Path(__file__).parents[1]
@@ -22,14 +26,7 @@ LETTERS = string.ascii_lowercase + " .\n"
 WORDS = ["the", "sea", "area", "idea", "aqua", "sky", "dry", "lynx", "myth", "jazz", "zoo", "cold", "rain", "oboe"]
 EOS = len(LETTERS)
 SCRIPTS = {"reward": reward, "policy": policy, "both": both}
-
-
-def char_tokenizer(characters, eos=None):
-    """One token for each character."""
-    vocabulary = {token: index for index, token in enumerate([*characters, *filter(None, [eos])])}
-    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
-    backend.decoder = decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos)
+SMALL = {"reward": small_reward, "policy": small_policy, "both": small_both}
 
 
 def make_model(folder, kind="gpt2", tokenizer=None, dtype=torch.float32, **options):
@@ -63,11 +60,6 @@ def make_labels(count, seed=0, prefer=vowels):
             {"query": random_text(rng, 1, 8), **{f"sample{n}": s for n, s in enumerate(samples)}, "best": best}
         )
     return labels
-
-
-def write_jsonl(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 def read_jsonl(path):
@@ -123,6 +115,15 @@ class Toy:
 
     def train(self, script, run_dir, **changes):
         return SCRIPTS[script].train(self.args(script, run_dir, **changes))
+
+    def small_flags(self, script, run_dir, **changes):
+        own = {"reward": {"labels__num_train": 40}, "policy": {"ppo__num_shards": ...}}
+        own["both"] = {f"{stage}__{name}": x for stage in own for name, x in own[stage].items()}
+        return self.flags(script, run_dir, **own[script] | changes)
+
+    def train_small(self, script, run_dir, module=None, **changes):
+        module = module or SMALL[script]
+        return module.train(tyro.cli(module.Args, args=self.small_flags(script, run_dir, **changes)))
 
     def command(self, script, run_dir, **changes):
         return [PACKAGE / f"train_{script}_accelerate.py", *self.flags(script, run_dir, **changes)]

@@ -50,9 +50,13 @@ def has_labels(source: Source, rename: Sequence[str] = ()) -> bool:
 def repeats_its_prompt(label: RawLabel) -> bool:
     """As a whole word: "Apple" does not repeat "A"."""
     prompt, n = label.query, len(label.query)
-    return label.type == "best_of_n" and all(
-        isinstance(text, str) and text[:n] == prompt and not re.fullmatch("[A-Za-z0-9]{2}", text[n - 1 : n + 1])
-        for text in label.samples
+    return (
+        n > 0
+        and label.type == "best_of_n"
+        and all(
+            isinstance(text, str) and text[:n] == prompt and not re.fullmatch("[A-Za-z0-9]{2}", text[n - 1 : n + 1])
+            for text in label.samples
+        )
     )
 
 
@@ -69,8 +73,8 @@ def labels_in(records: Iterable[Record]) -> Iterator[RawLabel]:
             raise record.error(f"it is {kind}, but record 1 is {first_kind}. All must be alike: is a sample missing?")
         if "prompt" in first_fields and not has_prompt:
             raise record.error("prompt is missing, which the first record has.")
-        if not label.query:
-            raise record.error("the query is empty. It needs at least one token.")
+        if not label.query and not all(label.samples):
+            raise record.error("the query is empty, and so is a sample: there is no text to score.")
         yield label
 
 
@@ -95,8 +99,8 @@ def tokenize_labels(
             whole = [prompt, *(form.bare(prompt, response) for response in responses)]
             kept = [form.fit(prompt), *(form.fit_response(prompt, response) for response in responses)]
             query, samples = form.split(kept[0], kept[1:])
-        if not query and (form.is_original or not all(samples)):
-            raise UserError(f"record {number} of the labels: the query has no tokens in this model's vocabulary.")
+        if not query and not all(samples):
+            raise UserError(f"record {number} of the labels: a text has no tokens in this model's vocabulary.")
         cut_queries += kept[0] != whole[0]
         cut_samples += sum(map(operator.ne, kept[1:], whole[1:]))
         became_identical += len(set(map(tuple, samples))) < len(set(map(tuple, whole[1:])))

@@ -130,9 +130,7 @@ def end_of_opening(record: Record, shared: str) -> int:
         is_id = not isinstance(value, str | list | dict) or re.fullmatch(r"[\w.:/@-]*", str(value), re.ASCII)
         if name not in PAIR and (not is_id or re.search("instruction|" + fields.LIKELY_NAMES["prompt"], name)):
             raise fields.unknown(record, PAIR, f"but no prompt. If {name} is not it, drop it: --rename-fields {name}=")
-    if not shared[: shared.rfind(" ") + 1].removeprefix(REPLY).strip():
-        raise fields.unknown(record, PAIR, "but no prompt: no field has that name, and the texts do not open with it")
-    return shared.rindex(" ")
+    return max(0, shared.rfind(" ")) if shared[: shared.rfind(" ") + 1].strip() else 0
 
 
 def read_summaries(record: Record) -> RawLabel:

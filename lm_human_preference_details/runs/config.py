@@ -65,7 +65,7 @@ def make_config(args: Options, inputs: Provenance | None, accelerator: Accelerat
 def read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     check_version(path, config)
-    if not isinstance(config.get("fingerprints"), dict) or "wandb_id" not in config:
+    if "seed" not in config or not isinstance(config.setdefault("fingerprints", {}), dict):  # a small script has none
         raise damaged(path, "entries are missing")
     return config
 

@@ -86,7 +86,7 @@ class Run:
         if (self.dir / "config.json").exists():
             stored = config.read_config(self.dir / "config.json")
             config.check_same_run(self.dir, stored, self.config, self.args)
-            self.config["wandb_id"] = stored["wandb_id"]
+            self.config["wandb_id"] = stored.get("wandb_id", self.config["wandb_id"])
         elif found := [name for name in (*logs.NAMES, "checkpoint", "model") if (self.dir / name).exists()]:
             raise UserError(f"{self.dir} has {found[0]} but no config.json, so it is no run. Use another --run-dir.")
         if self.model_dir.is_dir() and not any(self.model_dir.glob("*.safetensors")):

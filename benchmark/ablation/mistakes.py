@@ -3,6 +3,8 @@
 ablate.py measures what each one costs. tests/test_details_matter.py shows that the detail's own test catches it.
 """
 
+__all__ = ["MISTAKES", "with_mistake"]
+
 # detail: (the mistake, (our code, the code in its place), ...)
 MISTAKES: dict[int, tuple[str, *tuple[tuple[str, str], ...]]] = {
     1: (
@@ -123,6 +125,8 @@ def with_mistake(number: int, sources: dict[str, str]) -> dict[str, str]:
     """The trainers' texts, by any names, with the mistake in each one that has the code."""
     for code, replacement in MISTAKES[number][1:]:
         if max(source.count(code) for source in sources.values()) != 1:
-            raise ValueError(f"detail {number}: {code!r} must stand once in a trainer. Update benchmark/mistakes.py.")
+            raise ValueError(
+                f"detail {number}: {code!r} must stand once in a trainer. Update benchmark/ablation/mistakes.py."
+            )
         sources = {name: source.replace(code, replacement) for name, source in sources.items()}
     return sources

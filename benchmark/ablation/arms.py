@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mistakes import MISTAKES, with_mistake
-
 import lm_human_preference_details
+from ablation.mistakes import MISTAKES, with_mistake
 from lm_human_preference_details.data.decoding import read_text
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs.files import atomic
 
+__all__ = ["BASE", "PACKAGE", "Arm", "choose_arms", "read_variant"]
+
 BASE = "base"
 PACKAGE = Path(lm_human_preference_details.__file__).parent
 TRAINERS = ("train_reward_accelerate.py", "train_policy_accelerate.py")
-VARIANTS = Path(__file__).with_name("variants")
+VARIANTS = Path(__file__).parents[1] / "variants"
 
 
 @dataclass
@@ -60,9 +61,14 @@ class Arm:
         with atomic(self.code) as code:
             shutil.copytree(source, code / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
             self.edit(code)
+            if self.diff and all(filecmp.cmp(source / x, code / PACKAGE.name / x, False) for x in full_tier(source)):
+                raise UserError(
+                    f"the diff {self.name} changes nothing in the full scripts, which are what an arm runs."
+                )
             (code / "change.json").write_text(change)
 
     def edit(self, code: Path) -> None:
+        """Of the copy of the package in the folder `code`."""
         if self.detail:
             sources = {name: (code / PACKAGE.name / name).read_text() for name in TRAINERS}
             for name, source in with_mistake(self.detail, sources).items():
@@ -70,13 +76,33 @@ class Arm:
         if self.diff is not None:
             # Inside a checkout, git would look for the files from the checkout's top, and skip them without a word.
             env = os.environ | {"GIT_CEILING_DIRECTORIES": str(self.folder.resolve())}
-            command = ["git", "apply", "--ignore-whitespace"]
-            result = subprocess.run(command, input=self.diff, cwd=code, env=env, capture_output=True, text=True)
+            command, diff = ["git", "apply", "--ignore-whitespace"], with_our_paths(self.diff)
+            result = subprocess.run(command, input=diff, cwd=code, env=env, capture_output=True, text=True)
             if result.returncode:
                 raise UserError(
-                    f"the diff {self.name} does not apply ({' '.join(result.stderr.split())}). Make it with "
-                    f"`git diff {PACKAGE.name}`, and undo the edit in your checkout before the base is copied from it."
+                    f"the diff {self.name} does not apply ({' '.join(result.stderr.split())}). Make it with `git diff "
+                    f"{PACKAGE.name}` or `diff -u OURS YOURS`, and undo the edit in your checkout before the base is "
+                    "copied from it."
                 )
+
+
+def full_tier(package: Path) -> list[Path]:
+    small = ("train_reward.py", "train_policy.py", "train_both.py")
+    return [path.relative_to(package) for path in package.rglob("*.py") if path.name not in small]
+
+
+def with_our_paths(diff: str) -> str:
+    """`diff -u` names two files that may lie anywhere. The one that is the package's is the one to change."""
+
+    def header(match: re.Match[str]) -> str:
+        for path in map(Path, match.groups()):
+            inner = path.as_posix().rpartition(f"{PACKAGE.name}/")[2] if PACKAGE.name in path.parts else path.name
+            if (PACKAGE / inner).is_file():
+                return f"--- a/{PACKAGE.name}/{inner}\n+++ b/{PACKAGE.name}/{inner}"
+        return match[0]
+
+    is_from_git = re.search("^diff --git ", diff, re.M)
+    return diff if is_from_git else re.sub(r'^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*', header, diff, flags=re.M)
 
 
 def read_variant(output: Path, name: str) -> Arm:

@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ablation_arms import BASE, Arm
 from transformers import AutoModelForCausalLM
 
+from ablation.arms import BASE, Arm
 from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.messages import say
 from lm_human_preference_details.options import changed
 from lm_human_preference_details.runs.files import read_json, write_json
+
+__all__ = ["Results", "Yardstick", "measure"]
 
 Results = dict[str, dict[str, list[float]]]  # arm: figure: a value for each seed
 

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from curves import Band
 from scipy.stats import t as student
+
+from reporting.curves import Band
+
+__all__ = ["MAIN", "TOO_WIDE", "Verdict", "judge", "judge_metric"]
 
 PHASES = (0, 0.025, 0.1, 0.4, 1)  # their edges, as shares of a whole run
 MAIN = ("objective/score", "objective/kl", "objective/kl_coef")
@@ -15,6 +18,8 @@ FALSE_ALARMS_MAIN, FALSE_ALARMS_OTHER = 0.025, 0.015  # with `plainly_broken`, u
 FLOOR = 0.01  # of a curve's range: smaller differences never count
 SETTLED_POINTS = 7  # of the published curves: 350 updates
 TIMING_ERROR = 3  # updates, in curves read from a figure
+ZERO_WHEN_IDLE = ("objective/kl", "ppo/loss/policy", "ppo/policy/approxkl", "ppo/policy/clipfrac")
+TOO_WIDE = "the allowance admits a run that does nothing"
 
 
 @dataclass
@@ -24,17 +29,43 @@ class Verdict:
     reason: str
 
 
-def judge(bands: dict[str, Band], ours: dict[str, np.ndarray]) -> list[Verdict]:
-    """`ours`: by metric, (seeds, steps of its band), NaN where a run has not arrived."""
+@dataclass
+class Phase:
+    """Our mean over a stretch of the run, the reference's, and how far apart they may be."""
+
+    steps: np.ndarray
+    actual: float
+    expected: float
+    allowed: float
+
+    @property
+    def share(self) -> float:
+        return abs(self.actual - self.expected) / self.allowed
+
+    def __str__(self) -> str:
+        span = f"steps {self.steps[0]:.0f}-{self.steps[-1]:.0f}"
+        return f"{span}: {self.actual:.3g}, expected {self.expected:.3g} +- {self.allowed:.2g}"
+
+
+def judge(
+    bands: dict[str, Band], ours: dict[str, np.ndarray], partners: dict[str, np.ndarray] | None = None
+) -> list[Verdict]:
+    """`ours`: by metric, (seeds, steps of its band), NaN where a run has not arrived.
+
+    `partners`: the same of the baseline's runs with those seeds, if the two sides are paired.
+    """
     others = sum(metric not in MAIN + TOO_SPIKY and band.std is not None for metric, band in bands.items())
     verdicts = []
     for metric, band in bands.items():
         budget = FALSE_ALARMS_MAIN / len(MAIN) if metric in MAIN else FALSE_ALARMS_OTHER / max(1, others)
-        verdicts.append(judge_metric(metric, band, ours.get(metric), budget / (len(PHASES) - 1)))
+        alpha, theirs = budget / (len(PHASES) - 1), (partners or {}).get(metric)
+        verdicts.append(judge_metric(metric, band, ours.get(metric), alpha, theirs))
     return verdicts
 
 
-def judge_metric(metric: str, band: Band, ours: np.ndarray | None, alpha: float) -> Verdict:
+def judge_metric(
+    metric: str, band: Band, ours: np.ndarray | None, alpha: float, theirs: np.ndarray | None = None
+) -> Verdict:
     if ours is None or not np.isfinite(ours).any():
         return Verdict(metric, "not judged", "no run has got this far")
     if metric in TOO_SPIKY:
@@ -42,34 +73,45 @@ def judge_metric(metric: str, band: Band, ours: np.ndarray | None, alpha: float)
     if problem := plainly_broken(metric, band, ours):
         return Verdict(metric, "regression", problem)
     edges = np.array(PHASES) * band.total_steps
-    found = [compare_phase(band, ours, (band.steps >= a) & (band.steps < b), alpha) for a, b in pairwise(edges)]
-    share, words = max(filter(None, found))
-    if band.std is None and (share > 1 or band.published):
+    found = [compare_phase(band, ours, theirs, (band.steps >= a) & (band.steps < b), alpha) for a, b in pairwise(edges)]
+    worst = max(phases := [phase for phase in found if phase], key=lambda phase: phase.share)
+    if band.std is None and (worst.share > 1 or band.published):
         return Verdict(metric, "not judged", "the reference's spread over seeds is unknown")
-    return Verdict(metric, "match" if share <= 1 else "regression", words)
+    if worst.share <= 1 and admits_an_idle_run(metric, band, ours, phases):
+        return Verdict(metric, "not judged", f"{TOO_WIDE} ({worst})")
+    return Verdict(metric, "match" if worst.share <= 1 else "regression", str(worst))
 
 
-def compare_phase(band: Band, ours: np.ndarray, points: np.ndarray, alpha: float) -> tuple[float, str] | None:
-    """Student's test of the phase's mean: the difference as a share of what is allowed, and the same in words."""
-    ours = ours[np.isfinite(ours[:, points]).any(1)]  # the runs that have entered the phase
-    points = points & np.isfinite(ours).all(0)
+def admits_an_idle_run(metric: str, band: Band, ours: np.ndarray, phases: list[Phase]) -> bool:
+    """Would a curve that stays where it began have passed too?"""
+    idle = 0 if metric in ZERO_WHEN_IDLE else band.mean[0]
+    is_allowed = all(abs(idle - phase.expected) <= phase.allowed for phase in phases)
+    return is_allowed and np.ptp(band.mean) > 0 and not plainly_broken(metric, band, 0 * ours + idle)
+
+
+def compare_phase(
+    band: Band, ours: np.ndarray, theirs: np.ndarray | None, points: np.ndarray, alpha: float
+) -> Phase | None:
+    """Student's test of the phase's mean: of the differences within pairs, if there are two or more."""
+    entered = np.isfinite(ours[:, points]).any(1)
+    ours, points = ours[entered], points & np.isfinite(ours[entered]).all(0)
     if not len(ours) or not points.any():
         return None
     actual, expected, seeds = ours[:, points].mean(), band.mean[points].mean(), len(ours)
     allowed = FLOOR * np.ptp(band.mean) + 1e-4 * abs(expected) + 1e-9
     if band.published:
         allowed += TIMING_ERROR * abs(np.gradient(band.mean, band.steps)[points]).mean()
-    if band.std is not None:
+    if theirs is not None and seeds > 1:
+        expected, differences = theirs[entered][:, points].mean(), (ours - theirs[entered])[:, points].mean(1)
+        allowed += student.isf(alpha / 2, seeds - 1) * differences.std(ddof=1) / math.sqrt(seeds)
+    elif band.std is not None:
         # The spread at single steps: that of a mean over steps can only be smaller, however they are correlated.
         variance, freedom = (band.std[points] ** 2).mean(), band.seeds - 1
         if band.seeds < 5:  # too few to know the spread by themselves
             variance = (freedom * variance + seeds * ours[:, points].var(0).mean()) / (freedom + seeds - 1)
             freedom += seeds - 1
         allowed += student.isf(alpha / 2, freedom) * math.sqrt(variance * (1 / seeds + 1 / band.seeds))
-    first, last = band.steps[points][[0, -1]]
-    return abs(
-        actual - expected
-    ) / allowed, f"steps {first:.0f}-{last:.0f}: {actual:.3g}, expected {expected:.3g} +- {allowed:.2g}"
+    return Phase(band.steps[points], actual, expected, allowed)
 
 
 def plainly_broken(metric: str, band: Band, ours: np.ndarray) -> str | None:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from speed_workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from lm_human_preference_details import runs
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
+from timing.workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 
 MANY_STEPS = 100  # times the timed ones, so that no contestant reaches its end
 

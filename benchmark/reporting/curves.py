@@ -13,7 +13,9 @@ from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.options import flatten
 from lm_human_preference_details.runs.config import read_config
 
-REFERENCE = Path(__file__).parent / "reference"
+__all__ = ["REWARD_LOSS", "Band", "Logged", "baseline_bands", "find_runs", "published_bands", "read_run", "smooth"]
+
+REFERENCE = Path(__file__).parents[1] / "reference"
 REFERENCE_SEEDS = 10
 REWARD_LOSS = "train_reward/minibatch/loss"  # the reference's name for the reward stage's `loss`
 
@@ -26,6 +28,10 @@ class Logged:
     config: dict[str, Any]
     reward_config: dict[str, Any] | None
     values: dict[str, np.ndarray]  # by metric, one number a step so far
+
+    @property
+    def seed(self) -> Any:
+        return self.config.get("seed")
 
     def total_steps(self, metric: str) -> int:
         if metric == REWARD_LOSS and self.reward_config:
@@ -43,6 +49,7 @@ class Band:
     seeds: int
     total_steps: int
     published: bool  # read from a figure, and so smoothed more and known less exactly
+    has_spread: np.ndarray | bool = True  # at each step: was `std` published there, and not interpolated?
 
 
 def find_runs(paths: list[Path]) -> list[Logged]:
@@ -112,7 +119,7 @@ def published_bands(task: str, policy_steps: int, reward_steps: int, file: str =
         known = np.isfinite(low)
         std = np.interp(steps, steps[known], (high - low)[known] / 2) if known.any() else None
         total = reward_steps if metric == REWARD_LOSS else policy_steps
-        bands[metric] = Band(steps, mean, std, REFERENCE_SEEDS, total, published=True)
+        bands[metric] = Band(steps, mean, std, REFERENCE_SEEDS, total, published=True, has_spread=known)
     return bands
 
 

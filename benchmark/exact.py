@@ -1,0 +1,142 @@
+"""Does a trainer reach the right answer? With 8 tokens and responses of 4, RLHF's optimum can be computed exactly.
+
+    python benchmark/exact.py                              # both tiers
+    python benchmark/exact.py --script my_train_policy.py  # your copy of either
+    python benchmark/exact.py --details 6 26 --variants grpo --seeds 1 2 3 --longer
+
+It needs no download and no data. Flags after a lone -- go to the trainer. docs/ablation.md has the results.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import transformers
+import tyro
+from ablation.arms import BASE, Arm, choose_arms
+from launching import split_flags
+from launching.scripts import import_script, scratch_folder
+from optimum.results import FULL, Results, draw, falls_short, table
+from optimum.task import Task, kl
+from optimum.theory import PREDICTIONS, TOP_K
+from optimum.training import settings, train, trainer_in
+
+from lm_human_preference_details import checks, runs, train_policy, train_policy_accelerate
+from lm_human_preference_details.messages import UserError, plain_errors, say
+from lm_human_preference_details.options import Count, NonNegative, Positive
+
+Trainer = AbstractContextManager[ModuleType]
+
+
+@dataclass
+class Args:
+    """Measure how much of the way to the exact optimum a trainer goes."""
+
+    script: Path | None = None
+    """run this copy of train_policy.py or train_policy_accelerate.py, in place of ours"""
+    details: tuple[int, ...] = ()
+    """arms with one of our mistakes, as in ablate.py"""
+    variants: tuple[str, ...] = ()
+    """rloo, grpo, or the path of a diff, as in ablate.py"""
+    flag_arms: tuple[str, ...] = ()
+    """arms that are further flags, as in ablate.py"""
+    seeds: tuple[int, ...] = (1,)
+    updates: Count = 150
+    longer: bool = False
+    """train the arms that fall short again, four times as long, to tell a slow one from a wrong one"""
+    chat: bool = False
+    """a task with a chat template and replies that end, for the full script's details 30 to 36"""
+    kl_coef: Positive = 0.4
+    """beta, of the training and of the optimum"""
+    entropy_coef: NonNegative = 0.0
+    """measure against the optimum of an objective that also has this entropy bonus"""
+    json: Path | None = None
+    """write each arm's figures here, with a value for each seed"""
+    figure: Path = Path("runs/exact.png")
+
+
+def edited(arm: Arm) -> Path:
+    arm.prepare([])
+    if arm.detail == 7:  # a top-k of 50 would keep all 8 tokens
+        trainer = next(arm.code.rglob("train_policy_accelerate.py"))
+        trainer.write_text(trainer.read_text().replace("[:, -50:]", f"[:, -{TOP_K}:]"))
+    return arm.code
+
+
+def arms_of(args: Args, folder: Path) -> Iterator[tuple[str, ModuleType | Path, list[str]]]:
+    """(name, its script or its copy of the package, its flags)"""
+    has_arms = args.details or args.variants or args.flag_arms
+    if args.script:
+        yield args.script.stem, import_script(args.script), []
+    elif not has_arms and not args.chat:
+        yield "small", train_policy, []
+    if has_arms or not args.script:
+        yield FULL, train_policy_accelerate, []
+    for arm in choose_arms(folder, args.details, args.variants, args.flag_arms) if has_arms else ():
+        code = edited(arm)
+        if arm.name != BASE:
+            yield arm.name, code, [flag.replace("--policy.", "--") for flag in arm.flags]
+
+
+def measure(name: str, source: ModuleType | Path, flags: list[str], task: Task, args: Args) -> dict[str, Any]:
+    optimum = task.optimum(args.kl_coef, args.entropy_coef)
+    whole, paths, predicted = kl(task.rho, optimum), [], []
+    trainer: Trainer = trainer_in(source) if isinstance(source, Path) else nullcontext(source)
+    with trainer as script:
+        for seed in args.seeds:
+            place = [f"--seed={seed}", f"--run-dir={tempfile.mkdtemp(dir=task.folder)}"]
+            try:
+                path, lm = train(script, task, [*task.flags(), *flags, *place])
+            except getattr(script, "checks", checks).UserError as error:  # a copy of the package has its own class
+                raise UserError(f"{name}: {error}") from None
+            paths.append([(done, 1 - kl(pi, optimum) / whole, *task.point(pi)) for done, pi in path.items()])
+            if name in PREDICTIONS and not args.chat:
+                now, at_first = (PREDICTIONS[name](task, model, args.kl_coef) for model in (lm, task.base))
+                predicted.append(1 - now / at_first)
+    ends = torch.tensor(paths, dtype=torch.float64).round(decimals=5)  # (seeds, points, 4)
+    found = dict(zip(("gap_closed", "kl", "reward"), ends[:, -1, 1:].T.tolist(), strict=True))
+    say(f"{name}: gap closed {', '.join(f'{x:.1%}' for x in found['gap_closed'])}")
+    found["path"] = ends.mean(0).round(decimals=4).tolist()
+    return found | ({"prediction": [round(x, 5) for x in predicted]} if predicted else {})
+
+
+def run_arms(args: Args, flags: list[str], task: Task) -> Results:
+    results: Results = {}
+    for name, source, own in list(arms_of(args, task.folder / "arms")):
+        results[name] = measure(name, source, [*settings(args.kl_coef, args.updates), *flags, *own], task, args)
+        if args.longer and (name == FULL or falls_short(results, name)):
+            again = measure(name, source, [*settings(args.kl_coef, 4 * args.updates), *flags, *own], task, args)
+            results[name] |= {"gap_closed_longer": again["gap_closed"]}
+            results[name] |= {"prediction": again["prediction"]} if "prediction" in again else {}
+    return results
+
+
+def main(argv: list[str]) -> Results:
+    own, flags = split_flags(argv)
+    checks.check_ranges(args := tyro.cli(Args, args=own))
+    if not args.seeds:
+        raise UserError("--seeds needs one or more.")
+    transformers.logging.disable_progress_bar()
+    with scratch_folder() as folder:
+        results = run_arms(args, flags, task := Task(folder, args.chat))
+    if args.json:
+        with runs.files.writing(str(args.json)):
+            args.json.write_text(json.dumps(results) + "\n")
+    with runs.files.writing(str(args.figure)):
+        draw(results, task, args.kl_coef, args.figure)
+    best = task.point(task.optimum(args.kl_coef, args.entropy_coef))
+    say(f"\n{table(results)}\n\nThe optimum has KL {best[0]:.2f} and reward {best[1]:.2f}. Drawn in {args.figure}")
+    return results
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # on so small a model, more are slower
+    with plain_errors():
+        main(sys.argv[1:])

@@ -1,0 +1,66 @@
+"""Write the three small scripts with the heart of the algorithm left for you to fill in.
+
+    python benchmark/exercises.py my_rlhf
+    python benchmark/check.py my_rlhf/train_reward.py
+
+docs/exercises.md has the way through them.
+"""
+
+import ast
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+from grading.hints import HINTS
+
+import lm_human_preference_details
+from lm_human_preference_details.messages import UserError, plain_errors
+
+PACKAGE = Path(lm_human_preference_details.__file__).parent
+SCRIPTS = ("train_reward.py", "train_policy.py", "train_both.py")
+
+
+@dataclass
+class Args:
+    """Write the exercises."""
+
+    folder: tyro.conf.Positional[Path]
+
+
+def functions_of(source: str) -> dict[str, ast.FunctionDef]:
+    found = {}
+    for node in ast.parse(source).body:
+        prefix, members = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+        found |= {prefix + each.name: each for each in members if isinstance(each, ast.FunctionDef)}
+    return found
+
+
+def blanked(source: str) -> str:
+    """Each exercise keeps its signature and docstring; a hint takes the place of its body."""
+    lines = source.splitlines()
+    for name, function in reversed(functions_of(source).items()):
+        if name in HINTS:
+            docstring, number = function.body[0], list(HINTS).index(name) + 1
+            indent = " " * docstring.col_offset
+            hint = textwrap.wrap(f"Exercise {number}. {' '.join(HINTS[name].split())}", 116 - len(indent))
+            gap = [*(f"{indent}# {line}" for line in hint), f"{indent}raise NotImplementedError"]
+            lines[docstring.end_lineno : function.end_lineno] = gap
+    return "\n".join(lines) + "\n"
+
+
+def main(args: Args) -> None:
+    if existing := [path for name in SCRIPTS if (path := args.folder / name).exists()]:
+        raise UserError(f"{existing[0]} exists already, and nothing is overwritten. Give another folder.")
+    try:
+        args.folder.mkdir(parents=True, exist_ok=True)
+        for name in SCRIPTS:
+            (args.folder / name).write_text(blanked((PACKAGE / name).read_text()))
+    except OSError as error:
+        raise UserError(f"could not write to {args.folder} ({error}).") from None
+    print(f"Wrote {len(HINTS)} exercises. To grade them: python benchmark/check.py {args.folder / SCRIPTS[0]}")
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main(tyro.cli(Args))

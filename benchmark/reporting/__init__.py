@@ -1,0 +1,1 @@
+"""Helpers of report.py: curves, the rules that judge them, and their figure."""

@@ -1,0 +1,1 @@
+"""Helpers of speed.py: the workload and the contestants."""
