@@ -98,8 +98,7 @@ def measure(name: str, source: ModuleType | Path, flags: list[str], task: Task, 
                 raise UserError(f"{name}: {error}") from None
             paths.append([(done, 1 - kl(pi, optimum) / whole, *task.point(pi)) for done, pi in path.items()])
             if name in PREDICTIONS and not args.chat:
-                now, at_first = (PREDICTIONS[name](task, model, args.kl_coef) for model in (lm, task.base))
-                predicted.append(1 - now / at_first)
+                predicted.append(1 - PREDICTIONS[name](task, lm, args.kl_coef) / whole)
     ends = torch.tensor(paths, dtype=torch.float64).round(decimals=5)  # (seeds, points, 4)
     found = dict(zip(("gap_closed", "kl", "reward"), ends[:, -1, 1:].T.tolist(), strict=True))
     say(f"{name}: gap closed {', '.join(f'{x:.1%}' for x in found['gap_closed'])}")
