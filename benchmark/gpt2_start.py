@@ -13,8 +13,10 @@ import csv
 import io
 import json
 import random
+import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,10 +25,14 @@ from first_update import sentences
 
 from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
-from lm_human_preference_details.data.decoding import read_text
-from lm_human_preference_details.messages import UserError, say
+from lm_human_preference_details.data import Candidates
+from lm_human_preference_details.data.sources import read_text
+from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.messages import UserError, is_main_process, say
+from lm_human_preference_details.runs.agreement import wilson_interval
 
 NUM_TRAIN, NUM_TEST, NUM_UNSEEN = 4992, 2000, 512
+PROMPTS = ("she opened the letter at last .", "we reached the inn after dark .", "`` well , '' said the doctor .")
 
 
 @dataclass
@@ -47,6 +53,10 @@ class Args:
     """episodes that a process holds in memory at once; None: what suits the device"""
     save_interval: int = 1
     """updates between checkpoints"""
+    compare: bool = False
+    """at the end, continue unseen sentences before and after training, and let a sentiment classifier judge"""
+    publish: Path | None = None
+    """at the end, copy the run's settings and metrics here: no weights, no data and no paths"""
 
 
 def read_pairs(path: Path) -> list[list[str]]:
@@ -81,6 +91,10 @@ def prepare(args: Args, folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+class Stopped(Exception):
+    """The last update that was asked for is over."""
+
+
 def stopping_after(updates: int) -> type[runs.Run]:
     class StoppingRun(runs.Run):
         def steps(self, total: int) -> Iterator[int]:
@@ -90,10 +104,37 @@ def stopping_after(updates: int) -> type[runs.Run]:
                     tokenizer = models.load_tokenizer(self.args.base_model)
                     runs.save_snapshot(self, self.model.lm, tokenizer, self.args.task.temperature)
                     say(f"Stopped after {step} updates. The policy is in {self.dir}/snapshots/update-{step}")
-                    raise SystemExit(0)
+                    raise Stopped
                 yield step
 
     return StoppingRun
+
+
+def publish(run_dir: Path, folder: Path) -> None:
+    for stage in ("reward", "policy"):
+        (folder / stage).mkdir(parents=True, exist_ok=True)
+        config = (run_dir / stage / "config.json").read_text()
+        for place in (run_dir.resolve(), Path.cwd()):
+            config = config.replace(f"{place}/", "")
+        (folder / stage / "config.json").write_text(config)
+        shutil.copy(run_dir / stage / "metrics.jsonl", folder / stage)
+
+
+def compare(args: Args) -> None:
+    policy = args.run_dir / "policy"
+    after = (
+        policy / "model"
+        if (policy / "model").is_dir()
+        else policy / f"snapshots/update-{len(runs.read_metrics(policy))}"
+    )
+    task = replace(sample.Args().task, query_dataset=str(args.run_dir / "data/unseen.jsonl"), penalty_reward_value=None)
+    options = sample.Args(base_model=args.base_model, versus=str(after), task=task, num_queries=NUM_UNSEEN)
+    sample.main(replace(options, prompt=PROMPTS))
+    records = sample.sample_records(options, runs.connect())
+    scores = judge.Judge()([Candidates("", [record["sample0"], record["sample1"]]) for record in records])
+    for when, share in zip(("before", "after"), (scores > 0).float().mean(0).tolist(), strict=True):
+        low, high = wilson_interval(share, len(scores))
+        say(f"Positive continuations {when}: {share:.1%} of {len(scores)} (95% interval {low:.1%} to {high:.1%})")
 
 
 def main(args: Args) -> None:
@@ -105,8 +146,12 @@ def main(args: Args) -> None:
     run.reward.label_dataset, run.task.query_dataset = str(data / "labels.jsonl"), str(data / "queries.jsonl")
     run.reward.micro_batch_size = run.policy.ppo.micro_batch_size = args.micro_batch_size
     run.policy.save_interval = args.save_interval
-    with patch.object(runs, "Run", stopping_after(args.updates)):
+    with patch.object(runs, "Run", stopping_after(args.updates)), suppress(Stopped):
         both.train(run)
+    if args.publish and is_main_process():
+        publish(args.run_dir, args.publish)
+    if args.compare:
+        compare(args)
 
 
 if __name__ == "__main__":

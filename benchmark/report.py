@@ -180,10 +180,8 @@ def describe(run: Logged) -> str:
 def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Args) -> tuple[int, list[str]]:
     baseline = [run for run in baseline if task_of(run) == task] or baseline
     pairs, notice = pair_up(group, baseline), [STAND_IN] if args.stand_in_data else []
-    if baseline:
-        found = against_baseline(group, baseline, pairs)
-    else:
-        found = against_published(task, group, args.stand_in_data)
+    stand_in = args.stand_in_data
+    found = against_baseline(group, baseline, pairs) if baseline else against_published(task, group, stand_in)
     count = "one run" if len(group) == 1 else f"{len(group)} runs"
     title = f"{task}: {count} against {'the baseline' if baseline else 'the original code'}"
     draw(args.output / f"{task}.png", "\n".join([title, *notice]), found)

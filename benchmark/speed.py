@@ -57,9 +57,9 @@ class Args:
     peers: bool = True
     """also time TRL, if it is installed"""
     bf16: bool = False
-    """mixed precision, for all contestants"""
+    """mixed precision, for all contestants but the small scripts"""
     tf32: bool = False
-    """TF32, for all contestants"""
+    """TF32, likewise"""
     compile: Free[bool] = False
     """torch.compile, for ours"""
     num_layers: Count = 12
@@ -110,10 +110,13 @@ def measure_ppo(workload: Workload, config: GPT2Config, with_trl: bool) -> dict[
         "ppo_share_of_floor": flops / rate / ours["seconds"],
         "ppo_speedup_vs_trl": None,
     }
+    small = in_fresh_process(contestants.small_ppo, workload)
+    figures |= {f"small_ppo_{name}": value for name, value in small.items()} | {"small_ppo_speedup_vs_trl": None}
     if with_trl:
         peer = in_fresh_process(contestants.trl_ppo, workload)
         figures |= {f"trl_ppo_{name}": value for name, value in peer.items()}
         figures["ppo_speedup_vs_trl"] = peer["seconds"] / ours["seconds"]
+        figures["small_ppo_speedup_vs_trl"] = peer["seconds"] / small["seconds"]
     return figures
 
 
@@ -140,6 +143,7 @@ def measure_reward(workload: Workload, with_trl: bool) -> dict[str, Any]:
     pairs = replace(workload, num_samples=2)
     results = {
         "reward_best_of_4": in_fresh_process(contestants.our_reward, workload),
+        "small_best_of_4": in_fresh_process(contestants.small_reward, workload),
         "plain_best_of_4": in_fresh_process(contestants.plain_reward, workload),
         "reward_pairs": in_fresh_process(contestants.our_reward, pairs),
     } | ({"trl_reward_pairs": in_fresh_process(contestants.trl_reward, pairs)} if with_trl else {})

@@ -6,9 +6,13 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
+
+# Where to ask for a released name that has moved. The package's __init__.py fills it in.
+FINDERS: list[Callable[[str], Any]] = []
 
 
 class UserError(Exception):
@@ -28,6 +32,17 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         with suppress(OSError):
             os.write(2, f"Standard output failed ({error.strerror}), so nothing more is printed there.\n".encode())
+
+
+say_once = cache(say)
+
+
+def moved(name: str) -> Any:
+    return FINDERS[0](name)
+
+
+def name_of(source: object) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"<{type(source).__name__} from Python>"
 
 
 def optional(module: str, extra: str) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import inspect
 import logging
+import math
 import os
 import sys
 import traceback
@@ -29,14 +30,15 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from lm_human_preference_details import checks
-from lm_human_preference_details.checks.values import problem_with_scores
-from lm_human_preference_details.data import TextFormat, Texts, Tokenizer, decode
-from lm_human_preference_details.messages import UserError, brief, first_line, optional, say
+from lm_human_preference_details import architectures
+from lm_human_preference_details.data import TextFormat, Texts, Tokenizer, decode, encode
+from lm_human_preference_details.data.formats import reads_chats
+from lm_human_preference_details.messages import UserError, brief, first_line, optional, say, say_once
 from lm_human_preference_details.options import T
 
 RewardFunction = Callable[..., Any]
 HEADS = ["score", "classifier", "pre_classifier", "classification_head"]  # what transformers calls them
+PROBE = "the rain had stopped by morning, and we walked down to the harbour to see whether the boats had come in."
 SAVE = ".save_pretrained(FOLDER)"
 
 
@@ -63,7 +65,9 @@ def load_config(name: str) -> PretrainedConfig:
     with loading(name):
         if name.startswith("~"):
             raise FileNotFoundError("the shell left its ~ as it is; write the path out")
-        if name.startswith(("/", ".")) and not os.path.isdir(name):
+        if (
+            name.startswith(("/", ".")) or name.count("/") > 1 or Path(name).parent == Path("runs")
+        ) and not os.path.isdir(name):
             raise FileNotFoundError("no such folder")
         if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
             merge = f"peft.AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload()"
@@ -89,7 +93,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 def load_base_model_parts(name: str) -> tuple[PretrainedConfig, Tokenizer]:
     """The config and tokenizer of a base model, as far as they can be judged without its weights."""
     config = load_config(name)
-    checks.check_base_model(config, name)
+    architectures.check_base_model(config, name)
     tokenizer = load_tokenizer(name)
     if len(tokenizer) > config.vocab_size:
         raise UserError(
@@ -98,9 +102,10 @@ def load_base_model_parts(name: str) -> tuple[PretrainedConfig, Tokenizer]:
     return config, tokenizer
 
 
-def load_text_format(name: str, tokenizer: Tokenizer, task: Any) -> TextFormat:
-    """How the model `name` is to read, under the options of a trainer's Task."""
+def load_text_format(name: str, tokenizer: Tokenizer, task: Any, date: str | None = None) -> TextFormat:
+    """How the model `name` is to read, under the options of a trainer's Task, in a run that began on `date`."""
     form = TextFormat(tokenizer, task.query_length, task.response_length, query_keep=task.query_keep)
+    form = replace(form, date=date or form.date)
     template, affixes = task.chat_template, task.query_prefix + task.query_suffix
     if template == "on" and not tokenizer.chat_template:
         raise UserError(f"the chat template is on, and the tokenizer of {name} has none. Give an instruct model.")
@@ -145,10 +150,12 @@ def load_reward_config(name: str, length: int) -> PretrainedConfig:
     config = load_classifier_config(name)
     if paid := paid_class(config):
         say(f"The score is the log-odds of its class {paid}")
+    if reads_chats(config, load_tokenizer(name)):
+        say(f"{name} reads each episode in its own chat template")
     if hasattr(config, "score_offset"):
-        checks.check_context(config, length)
-    elif (checks.context_length(config) or length) < length:
-        say(f"{name} reads {checks.context_length(config)} tokens at most; a longer text will lose its start.")
+        architectures.check_context(config, length)
+    elif (architectures.context_length(config) or length) < length:
+        say(f"{name} reads {architectures.context_length(config)} tokens at most; a longer text will lose its start.")
     return config
 
 
@@ -186,8 +193,16 @@ def load_pretrained(kind: Any, name: str, dtype: str = "float32") -> PreTrainedM
             f"{name} has no weights for {', '.join(missing[:3])}: it is not a trained {type(model).__name__}."
         )
     if kind is AutoModelForCausalLM and dtype == "float32":
-        checks.check_attention(model.eval(), name)
+        architectures.check_attention(model.eval(), name)
+        if os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
+            warn_of_rounding(model, name)
     return model
+
+
+def warn_of_rounding(lm: PreTrainedModel, name: str) -> None:
+    tokens = encode(load_tokenizer(name), [PROBE])[0][: architectures.context_length(lm.config)]
+    if len(tokens) > 1 and not (error := architectures.bfloat16_error(lm, torch.tensor(tokens))) < 0.25:
+        say_once(f"Warning: under bf16 the gradient of {name} is wrong by {error:.0%}. Use --mixed_precision no.")
 
 
 def add_adapters(lm: Any, rank: int, seed: int) -> PreTrainedModel:
@@ -196,14 +211,27 @@ def add_adapters(lm: Any, rank: int, seed: int) -> PreTrainedModel:
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in lm.modules())  # as GPT-2 stores its weights
-    lm.base_model.merge_adapters = peft.get_peft_model(lm, config).eval().merge_and_unload  # for when it is saved
+    peft.inject_adapter_in_model(config, lm).eval()
     return without
 
 
 def fingerprints(inputs: dict[str, str | Texts | None]) -> dict[str, str]:
-    """For config.json, by the option that names each model or source of texts."""
-    given = {option: each for option, each in inputs.items() if each}
-    return {option: model_fingerprint(x) if isinstance(x, str) else x.fingerprint() for option, x in given.items()}
+    """For config.json, by the option that names each model or source of texts. "/more" is all else that is read."""
+    found = {}
+    for option, each in inputs.items():
+        if each and isinstance(each, str):
+            config, tokenizer = load_config(each), load_tokenizer(each)
+            parts = [tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), tokenizer.eos_token_id]
+            parts += [getattr(config, name, None) for name in ("score_offset", "text_format", "eos_token_id")]
+            found |= {
+                option: model_fingerprint(each),
+                f"{option}/more": hashlib.sha256(repr(parts).encode()).hexdigest(),
+            }
+            if option == "rewards.trained_model" and reads_chats(config, tokenizer):
+                found[option] += " in its chat template"  # earlier releases left the template out
+        elif isinstance(each, Texts):
+            found |= {option: each.fingerprint(), f"{option}/more": each.dialogues_fingerprint()}
+    return found
 
 
 def model_fingerprint(name: str) -> str:
@@ -220,10 +248,12 @@ def model_fingerprint(name: str) -> str:
 def fit_micro_batch(config: PretrainedConfig, tokens: int, logits: int, device: torch.device) -> int:
     """How many rows of `tokens` tokens, of which `logits` need logits, to train on at once."""
     width, layers = config.hidden_size, config.num_hidden_layers
-    row_bytes = 4 * (18 * layers * width * tokens + 4 * logits * config.vocab_size)  # what a backward pass keeps
+    inner = getattr(config, "intermediate_size", None)  # GPT-2's config has none
+    kept, weights = (16 * width + 4 * inner, 4 * width + 3 * inner) if inner else (18 * width, 12 * width)
+    row_bytes = 4 * (layers * kept * tokens + 4 * logits * config.vocab_size)  # what a backward pass keeps
     if device.type != "cuda":
         return max(1, min(128, int(0.65e9 // row_bytes)))  # on a CPU, more rows cost memory and gain no speed
-    model_bytes = 24 * (12 * layers * width + config.vocab_size) * width  # 3 models, gradients and Adam
+    model_bytes = 24 * (layers * weights + config.vocab_size) * width  # 3 models, gradients and Adam
     return max(1, int(0.75 * (torch.cuda.get_device_properties(device).total_memory - model_bytes) // row_bytes))
 
 
@@ -263,6 +293,17 @@ def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {first_line(error)}{place}"
+
+
+def problem_with_scores(scores: object, responses: list[str]) -> str | None:
+    if not isinstance(scores, list | tuple):
+        return f"returned {brief(scores)}; it must return a list of {len(responses)} numbers"
+    if len(scores) != len(responses):
+        return f"returned {len(scores)} scores for {len(responses)} responses"
+    for score, response in zip(scores, responses, strict=True):
+        if not hasattr(score, "__float__") or not math.isfinite(score):
+            return f"returned {brief(score)} for the response {brief(response)}; a score must be a finite number"
+    return None
 
 
 def call_reward_function(

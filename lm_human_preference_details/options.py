@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol, TypeVar, get_args, get_type_hints
 
-from lm_human_preference_details.data.sources import name_of
+from lm_human_preference_details.messages import moved, name_of
 
 T = TypeVar("T")
 
@@ -72,6 +72,4 @@ def marks_of(args: Options) -> dict[str, list[object]]:
     marks = flatten(parts(type(args)))
     if any(mark is FREE or isinstance(mark, Range) for found in marks.values() for mark in found):
         return marks
-    from lm_human_preference_details.compat import marks_by_name
-
-    return marks_by_name(marks)
+    return moved("marks_by_name")(marks)

@@ -19,7 +19,8 @@ from accelerate import Accelerator
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_policy_accelerate as train_policy
 from lm_human_preference_details import train_reward_accelerate as train_reward
-from lm_human_preference_details.options import Free
+from lm_human_preference_details.messages import say
+from lm_human_preference_details.options import Free, changed
 
 
 @dataclass
@@ -70,15 +71,13 @@ def stage_args(args: Args, stage: RewardStage | PolicyStage) -> dict[str, Any]:
 
 
 def check_policy_stage(args: train_policy.Args, reward_args: train_reward.Args, accelerator: Accelerator) -> None:
-    """Load the second stage's inputs now, with any function for a reward: a mistake must not wait for the first."""
+    """Try the second stage's options and texts now: a mistake must not wait for the first."""
     queries = reward_args.label_dataset if args.task.query_dataset is None else args.task.query_dataset
-    tried_anyway = reward_args.normalizes or queries is None  # by the first stage, which also asks for labels
-    task = replace(args.task, query_dataset="demo/prompts.txt" if tried_anyway else queries)
-    trial = replace(args, task=task, rewards=replace(args.rewards, function="builtins:max"))
     with redirect_stdout(io.StringIO()):
-        _, inputs = train_policy.load_inputs(trial, accelerator)
-        for texts in filter(None, (None if tried_anyway else inputs.texts, inputs.preview_texts, inputs.eval_texts)):
-            train_policy.QueryStream(texts, task, accelerator.device)
+        args = runs.checked_start(args, "policy", train_policy.preset_args, accelerator)
+        untried = None if reward_args.normalizes else queries  # or the first stage reads them
+        for texts in filter(None, train_policy.load_texts(args, untried, args.rename_fields, {})[:3]):
+            train_policy.QueryStream(texts, args.task, accelerator.device)
 
 
 def train(args: Args) -> Path:
@@ -88,14 +87,11 @@ def train(args: Args) -> Path:
     reward_args = train_reward.Args(**stage_args(args, args.reward))
     policy_args = train_policy.Args(**stage_args(args, args.policy))
     if args.policy.rewards.trained_model or args.policy.rewards.function:
-        raise checks.UserError(
-            "this script trains its own reward model. To use another, run train_policy_accelerate.py."
-        )
-
-    if args.task.query_dataset is None and not isinstance(args.reward.label_dataset, str | None):
-        policy_args.task = replace(
-            args.task, query_dataset=args.reward.label_dataset
-        )  # labels from Python have no path
+        raise checks.UserError("this script trains its own reward model. For another, run train_policy_accelerate.py.")
+    if (folder := Path(train_policy.__file__).resolve().parent) != Path(__file__).resolve().parent:
+        say(f"Warning: this runs the trainers in {folder}, and no copies beside it. Run edited ones one by one.")
+    if args.task.query_dataset is None and not isinstance(labels := args.reward.label_dataset, str | None):
+        policy_args.task = replace(args.task, query_dataset=labels)  # labels from Python have no path
 
     with checks.flags_of("policy", train_policy.PolicyArgs):
         check_policy_stage(policy_args, reward_args, accelerator)
@@ -103,9 +99,7 @@ def train(args: Args) -> Path:
         reward_model = train_reward.train(reward_args)
     gc.collect()  # the first stage's models make room for the second's
     with checks.flags_of("policy", train_policy.PolicyArgs):
-        return train_policy.train(
-            replace(policy_args, rewards=replace(policy_args.rewards, trained_model=str(reward_model)))
-        )
+        return train_policy.train(changed(policy_args, {"rewards.trained_model": str(reward_model)}))
 
 
 if __name__ == "__main__":

@@ -2,14 +2,14 @@
 # requires-python = ">=3.11"
 # dependencies = ["accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro", "wandb"]
 # ///
-"""Stage 2 of Ziegler et al. 2019 (arXiv:1909.08593): fine-tune a language model against a reward model, by PPO.
+"""Stage 2 of Ziegler et al. 2019 (arXiv:1909.08593): fine-tune a language model by proximal policy optimisation (PPO).
 
 The policy pi starts as a copy of the base model rho. It answers queries x with responses y, and is trained to raise
-    R(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))        (equation 2: the reward is the score less a penalty)
-Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, and cites its place in
-github.com/openai/lm-human-preferences. That code ran as 8 processes: `accelerate launch --num_processes 8 THIS_FILE`.
+    reward(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))    (equation 2; r is the score of stage 1's model)
+Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, numbered over both stages, and
+cites [its place] in github.com/openai/lm-human-preferences. To run as that did: `accelerate launch --num_processes 8`.
 For resuming, presets, chat templates, LoRA and other file layouts, give the same flags to train_policy_accelerate.py.
-It whitens as 8 processes would on any number of them, where here each process whitens its own episodes.
+That script whitens (normalises) as 8 processes would, on any number; in this one, each process whitens its own share.
 Shapes: B episodes, Q query, C context and R response tokens, T any tokens, D width, V vocabulary.
 """
 
@@ -61,16 +61,16 @@ class Rewards:
 @dataclass
 class PPO:
     total_episodes: int = 1_000_000  # an episode is a query and its response
-    batch_size: int = 512  # episodes in an update, over all processes
+    batch_size: int = 512  # episodes in an update (one round of sampling, then training), over all processes
     micro_batch_size: int = 16  # episodes that a process holds in memory at once; it changes no mathematics
-    nminibatches: int = 1  # optimiser steps in an epoch
-    noptepochs: int = 4  # epochs in an update: passes over its batch
+    nminibatches: int = 1  # slices of a batch; each gives one step of the optimiser
+    noptepochs: int = 4  # epochs: passes over each batch
     lr: float = 1e-5  # the learning rate of the first update
     vf_coef: float = 0.1  # the weight of the value loss
-    cliprange: float = 0.2  # how far a token's probability ratio may gainfully move from 1
-    cliprange_value: float = 0.2  # how far a value may gainfully move from the rollout's
-    gamma: float = 1.0  # the discount
-    lam: float = 0.95  # lambda: how far back a surprise is passed to earlier tokens
+    cliprange: float = 0.2  # in one update, a token's probability is pushed by no more than this share of itself
+    cliprange_value: float = 0.2  # and a value by no more than this
+    gamma: float = 1.0  # a reward that comes k tokens later counts gamma^k times
+    lam: float = 0.95  # lambda. At 1, a token is judged by the rewards that follow it; at 0, by the next value
     whiten_rewards: bool = True  # scale the rewards of each minibatch to variance 1
 
 
@@ -95,7 +95,7 @@ def pad_left(rows: list[list[int]]) -> Tensor:
 
 
 def make_query(tokens: list[int], length: int, start_token: int | None, end_token: int | None) -> list[int]:
-    # Detail 1: drop all up to the start token, cut to length, then back to the end token. Original: datasets.py:49.
+    # Detail 1: drop all up to the start token, cut to length, then back to the end token. [datasets.py:49]
     if start_token in tokens:
         tokens = tokens[tokens.index(start_token) + 1 :] or tokens  # if nothing follows it, the text stays whole
     elif start_token is not None:
@@ -111,7 +111,7 @@ def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
     column = next((name for name in ("text", "post", "article") if texts.features.get(name) == Value("string")), None)
     require(column, f"{task.query_dataset} needs a field `text` that holds text; it has {texts.features}.")
     trimming = task.query_length, token_id(tokenizer, task.start_text), token_id(tokenizer, task.end_text)
-    # Detail 2: one order whatever the seed, so that all runs answer the same queries. Original: datasets.py:33-36.
+    # Detail 2: one order whatever the seed, so that all runs answer the same queries. [datasets.py:33-36]
     order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0), dtype=torch.int32).numpy()
     queries = (make_query(encode(tokenizer, texts[int(i)][column] or ""), *trimming) for i in cycle(order))
     first = list(islice(queries, 1000))
@@ -123,14 +123,14 @@ def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
 def next_batch(stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     """This process's share of `size` queries (B, Q), and the contexts (B, C) in which the policy reads them."""
     queries = list(islice(stream, size))[PartialState().process_index :: PartialState().num_processes]
-    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. Original: lm_tasks.py:73-79.
+    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. [lm_tasks.py:73-79]
     prefix, suffix = encode(tokenizer, task.query_prefix), encode(tokenizer, task.query_suffix)
     return pad_left(queries), pad_left([prefix + query + suffix for query in queries])
 
 
 def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None) -> Tensor:
     """The transformer's output for each token that the `cache` does not hold yet. (B, T) -> (B, T - cached, D)"""
-    # Detail 5: padding is masked and takes up no position, so it changes no result. Original: model.py:265-300.
+    # Detail 5: padding is masked and takes up no position, so it changes no result. [model.py:265-300]
     mask = tokens != PAD
     positions = (mask.cumsum(1) - 1).clamp(min=0)  # how many real tokens come before each real token
     cached = 0 if cache is None else cache.get_seq_length()
@@ -142,7 +142,7 @@ def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache
 def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float) -> Tensor:
     """Continue each context by `length` tokens. (B, C) -> (B, R)"""
     tokens, cache = contexts, hf.DynamicCache()
-    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. Original: language/sample.py:58.
+    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. [language/sample.py:58]
     for _ in range(length):
         logits = lm.get_output_embeddings()(hidden_states(lm.base_model, tokens, cache)[:, -1])  # (B, V)
         token = torch.multinomial((logits / temperature).softmax(-1), 1)  # (B, 1)
@@ -152,8 +152,8 @@ def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temp
 
 def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
     """Take the run's step number t = 1, 2, ... at rate `lr`, and clear the gradients. No clipping or weight decay."""
-    # Detail 8: Adam divides by the gradient's running size, sqrt(v) / c, where c = sqrt(1 - 0.999^t). PyTorch adds
-    # epsilon after the division by c and TensorFlow before it, which damps the first steps. Original: core.py:627.
+    # Detail 8: with v the running mean of gradient^2 and c = sqrt(1 - 0.999^t), PyTorch divides by sqrt(v) / c + eps.
+    # TensorFlow divides by (sqrt(v) + eps) / c, which damps the first steps. So we give PyTorch eps / c. [core.py:627]
     optimizer.param_groups[0].update(lr=lr, eps=1e-5 / math.sqrt(1 - 0.999**t))
     optimizer.step()
     optimizer.zero_grad()
@@ -164,7 +164,7 @@ class Policy(nn.Module):
     def __init__(self, lm: Any, temperature: float) -> None:
         super().__init__()
         self.lm, self.temperature = lm, temperature
-        # Detail 17: a value, the reward still to come in an episode, starts at zero. Original: model.py:368.
+        # Detail 17: a value forecasts the reward still to come in an episode. It starts at zero. [model.py:368]
         self.value_head = nn.Linear(lm.config.hidden_size, 1, device=lm.device)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
@@ -173,10 +173,10 @@ class Policy(nn.Module):
         """Each response token's log-probability, and the entropy and value just before it. All are (B, R)."""
         hidden = hidden_states(self.lm.base_model, torch.cat([contexts, responses], 1))  # (B, C + R, D)
         hidden = hidden[:, contexts.shape[1] - 1 : -1]  # (B, R, D); the state at position t predicts token t + 1
-        # Detail 6: the temperature is part of the policy, and of rho, not only of sampling. Original: policy.py:121.
+        # Detail 6: the temperature is part of the policy, and of rho, not only of sampling. [policy.py:121]
         all_logprobs = (self.lm.get_output_embeddings()(hidden) / self.temperature).log_softmax(2)  # (B, R, V)
         logprobs = all_logprobs.gather(2, responses[:, :, None]).squeeze(2)
-        # Detail 18: policy and value share the transformer, and the value loss trains it too. Original: policy.py:26.
+        # Detail 18: policy and value share the transformer, and the value loss trains it too. [policy.py:26]
         return logprobs, -(all_logprobs.exp() * all_logprobs).sum(2), self.value_head(hidden).squeeze(2)
 
 
@@ -201,7 +201,7 @@ def collect_rollout(policy: Policy, ref_policy: Policy, contexts: Tensor, args: 
 # ---- 2. Score the answers, and turn scores into rewards ----
 def truncate_responses(responses: Tensor, token: int, after: int) -> tuple[Tensor, Tensor]:
     """Pad what follows the first `token` at index `after` or later (B, R). Also: which responses have one (B,)."""
-    # Detail 19: the reward model reads up to a full stop. KL and losses cover all R tokens. Original: lm_tasks.py:39.
+    # Detail 19: the reward model reads up to a full stop. KL and losses cover all R tokens. [lm_tasks.py:39]
     is_end = (responses == token) & (torch.arange(responses.shape[1], device=responses.device) >= after)
     earlier_ends = is_end.cumsum(1) - is_end.long()
     return responses.masked_fill(earlier_ends > 0, PAD), is_end.any(1)
@@ -214,17 +214,17 @@ def score_responses(reward_model: Any, queries: Tensor, responses: Tensor, task:
     if task.truncate_token is not None:
         responses, ended = truncate_responses(responses, int(task.truncate_token), task.truncate_after)
     for tokens in torch.cat([queries, responses], 1).split(size):
-        # Detail 11: it is read at the last real token, the only one that has seen the rest. Original: rewards.py:47.
+        # Detail 11: it is read at the last real token, the only one that has seen the rest. [rewards.py:47]
         last = (tokens != PAD).cumsum(1).argmax(1)  # where the count of real tokens first reaches its total
-        parts.append(hidden_states(reward_model.base_model, tokens)[torch.arange(len(tokens)), last])  # (B, D)
+        parts.append(hidden_states(reward_model.base_model, tokens)[torch.arange(len(tokens)), last])  # (size, D)
     scores = reward_model.score(torch.cat(parts)).squeeze(1) + reward_model.config.score_offset  # the head and bias
-    # Detail 20: a response that never ends gets a fixed low score: no label has one. Original: lm_tasks.py:58-65.
+    # Detail 20: people judged only finished responses, so an unfinished one gets a fixed low score. [lm_tasks.py:58-65]
     return scores if task.penalty_reward_value is None else torch.where(ended, scores, task.penalty_reward_value)
 
 
 def shape_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coef: float) -> Tensor:
     """Equation 2, spread over the tokens of a response. (B,), (B, R), (B, R) -> (B, R)"""
-    # Detail 21: each token pays its own KL penalty, and the score comes with the last. Original: train_policy.py:149.
+    # Detail 21: each token pays its own KL penalty, and the score comes with the last. [train_policy.py:149]
     rewards = -kl_coef * (logprobs - ref_logprobs)
     rewards[:, -1] += scores
     return rewards
@@ -233,31 +233,31 @@ def shape_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coe
 # ---- 3. Improve the policy ----
 def whiten(x: Tensor) -> Tensor:
     """Shift and scale to mean 0 and variance 1. 1e-8 is added to the variance, which may be zero."""
-    # Detail 23: over all episodes and tokens of one process's minibatch, by population variance. Original: core.py:336.
+    # Detail 23: over all episodes and tokens of one process's minibatch, by population variance. [core.py:336]
     return (x - x.mean()) / (x.var(correction=0) + 1e-8).sqrt()
 
 
 def estimate_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """How much better things went after each token than its value foretold (Schulman et al.'s GAE). All are (B, R)."""
+    """How much more reward followed each token than was forecast: less noisy than the reward itself. All are (B, R)."""
     next_values = nn.functional.pad(values[:, 1:], (0, 1))  # nothing is to come after the last token
-    advantages = rewards + gamma * next_values - values  # each token's own surprise ...
+    advantages = rewards + gamma * next_values - values  # a token's surprise: reward + new forecast - old forecast
     for t in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, t] += gamma * lam * advantages[:, t + 1]  # ... and a fading share of the later ones
+        advantages[:, t] += gamma * lam * advantages[:, t + 1]  # and a fading share of later ones (GAE)
     return advantages
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """PPO's loss, as a mean over tokens (B, R), and the share of them whose clipped loss is strictly the larger."""
+    """Make tokens (B, R) of positive advantage likelier, and others rarer. The mean loss, and the share clipped."""
     # Detail 26: each token is an action with its own ratio. Once that has moved by `cliprange` in the direction of
-    # the advantage, the clipped loss is the larger, and it has no gradient. Original: train_policy.py:350-357.
-    ratio = (logprobs - old_logprobs).exp()  # the token's probability now, over that when it was sampled
+    # the advantage, the clipped loss is the larger, and it has no gradient. [train_policy.py:350-357]
+    ratio = (logprobs - old_logprobs).exp()  # p now / p when sampled. At 1, its gradient is that of log p
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange)
     return torch.maximum(plain, clipped).mean(), (clipped > plain).float().mean()
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """Half the squared error, as a mean over tokens (B, R), and the share whose clipped one is strictly the larger."""
-    # Detail 27: a value too gains nothing by moving further than `cliprange`. Original: train_policy.py:343-347.
+    """Fit the values (B, R) to the returns. Half the mean squared error, and the share clipped."""
+    # Detail 27: likewise, no gradient once a value has moved by `cliprange` toward its return. [train_policy.py:343]
     clipped_values = values.clamp(old_values - cliprange, old_values + cliprange)
     plain, clipped = (values - returns) ** 2, (clipped_values - returns) ** 2
     return 0.5 * torch.maximum(plain, clipped).mean(), (clipped > plain).float().mean()
@@ -266,11 +266,11 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: f
 def backward_loss(policy: nn.Module, minibatch: Rollout, rewards: Tensor, ppo: PPO, accelerator: Accelerator) -> dict:
     """Add up the gradient of a minibatch's mean loss, a micro-batch at a time. Returns its statistics."""
     if ppo.whiten_rewards:
-        # Detail 24: whitened rewards get their mean back, so only their spread changes. Original: train_policy.py:325.
+        # Detail 24: a spread of 1 keeps the value's targets on one scale. The mean is put back. [train_policy.py:325]
         rewards = whiten(rewards) + rewards.mean()
     advantages = estimate_advantages(rewards, minibatch.values, ppo.gamma, ppo.lam)
-    # Detail 25: advantages are whitened; returns, the value's targets, are formed first. Original: train_policy.py:336.
-    advantages, returns = whiten(advantages), advantages + minibatch.values
+    returns = minibatch.values + advantages  # the old forecast, corrected by what happened: the value's target
+    advantages = whiten(advantages)  # Detail 25: so a step's size does not depend on the rewards' [train_policy.py:338]
     stats = {"returns/mean": returns.mean(), "returns/var": returns.var(correction=0)}
     stats |= {"val/mean": minibatch.values.mean(), "val/var": minibatch.values.var(correction=0)}
     for rows in torch.arange(len(rewards)).split(ppo.micro_batch_size):
@@ -287,9 +287,8 @@ def backward_loss(policy: nn.Module, minibatch: Rollout, rewards: Tensor, ppo: P
     return stats
 
 
-# ---- 4. Report, and steer beta ----
+# ---- 4. Report, under the original's names and as means over steps and processes; and steer beta ----
 def statistics(rollout: Rollout, scores: Tensor, kl_coef: float, steps: list[dict], accelerator: Accelerator) -> dict:
-    """An update's statistics under the original's names, as means over its steps and over processes."""
     kl = (rollout.logprobs - rollout.ref_logprobs).sum(1).mean()  # as y is drawn from pi, this estimates KL(pi, rho)
     own = {"objective/kl": kl, "objective/score": scores.mean(), "objective/score_total": scores.mean() - kl_coef * kl}
     own |= {"objective/entropy": -rollout.logprobs.sum(1).mean()}
@@ -300,7 +299,7 @@ def statistics(rollout: Rollout, scores: Tensor, kl_coef: float, steps: list[dic
 
 def adapt_kl_coef(kl_coef: float, kl: float, target: float, batch_size: int, horizon: int) -> float:
     """The paper's section 2.2: raise beta while the KL is above its target, and lower it while it is below."""
-    # Detail 28: beta moves at one pace an episode, whatever the batch size. Original: train_policy.py:120-124.
+    # Detail 28: the change is in proportion to the episodes seen, whatever the batch size. [train_policy.py:120-124]
     error = min(max(kl / target - 1, -0.2), 0.2)
     return kl_coef * (1 + error * batch_size / horizon)
 
@@ -335,7 +334,7 @@ def load_model(kind: Any, name: str, task: Task, **config: Any) -> tuple[Any, To
     require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. Try the _accelerate script.")
     length = task.query_length + task.response_length + len(encode(tokenizer, task.query_prefix + task.query_suffix))
     require(length <= model.config.max_position_embeddings, f"{name} cannot read an episode of {length} tokens.")
-    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. Original: policy.py:48.
+    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. [policy.py:48]
     return model.to(PartialState().device).eval(), tokenizer
 
 
@@ -369,12 +368,13 @@ def log(folder: Path, update: int, stats: dict[str, float], episodes: int, lengt
 def check_args(args: Args, world_size: int) -> None:
     task, ppo, folder = args.task, args.ppo, Path(args.run_dir, "policy")
     require(not any(folder.glob("*")), f"{folder} holds a run already. Give another --run-dir.")
-    require(min(ppo.micro_batch_size, ppo.nminibatches, ppo.noptepochs, task.temperature) > 0, "sizes must be > 0.")
+    for name in ("total_episodes", "micro_batch_size", "nminibatches", "noptepochs", "temperature", "kl_horizon"):
+        require((vars(ppo) | vars(task) | vars(args.rewards))[name] > 0, f"{name} must be above 0.")
     slices, least = world_size * ppo.nminibatches, 8 if ppo.whiten_rewards else 2  # whitening needs several episodes
     require(ppo.batch_size % slices == 0, f"--ppo.batch-size must be a multiple of {slices}: processes x minibatches.")
     require(ppo.batch_size >= least * slices, f"--ppo.batch-size must be {least * slices} or more, for whitening.")
-    can_end = task.truncate_token is None or task.truncate_after < task.response_length
-    require(can_end, "--task.truncate-after must be below --task.response-length, or no response can end.")
+    if task.truncate_token is not None:
+        require(task.truncate_after < task.response_length, "--task.truncate-after must be below the response length.")
 
 
 def load_reward_model(name: str, tokenizer: Tokenizer, task: Task) -> Any:
@@ -398,15 +398,15 @@ def train(args: Args) -> Path:
     reward_model = load_reward_model(args.rewards.trained_model or f"{args.run_dir}/reward/model", tokenizer, task)
     stream = query_stream(task, tokenizer)
     policy, ref_policy = Policy(lm, task.temperature), Policy(deepcopy(lm), task.temperature)  # pi, and rho
-    parallel_policy, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters()))
+    parallel_policy, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters()))  # the same weights
     if accelerator.is_main_process:
-        config = asdict(replace(args, task=task))
+        config = asdict(args) | {"task": asdict(task)}
         config["ppo"]["num_shards"] = accelerator.num_processes
         config["rewards"]["label_dataset"] = getattr(reward_model.config, "label_dataset", None)
         start_logs(folder, config)
 
     kl_coef, t = args.rewards.kl_coef, 0
-    # Detail 29: the number of updates rounds up, and the rate falls in a line over them. Original: train_policy.py:78.
+    # Detail 29: the number of updates rounds up, and the rate falls in a line over them. [train_policy.py:78]
     num_updates = math.ceil(ppo.total_episodes / ppo.batch_size)
     for update in tqdm(range(num_updates), desc="policy", disable=not accelerator.is_main_process):
         lr = ppo.lr * (1 - update / num_updates)
@@ -415,14 +415,14 @@ def train(args: Args) -> Path:
         queries, contexts = next_batch(stream, ppo.batch_size, task, tokenizer)
         rollout = collect_rollout(policy, ref_policy, contexts, args)
 
-        # 2. R(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))
+        # 2. reward(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))
         scores = score_responses(reward_model, queries, rollout.responses, task, ppo.micro_batch_size)  # (B,)
         rewards = shape_rewards(scores, rollout.logprobs, rollout.ref_logprobs, kl_coef)  # (B, R)
 
-        # 3. Improve the policy with a few epochs of PPO on this batch.
+        # 3. Learn from this batch for a few epochs. PPO's clips keep pi near the policy that sampled it.
         steps = []
         for _ in range(ppo.noptepochs):
-            # Detail 22: in each epoch, each process shuffles its own episodes anew. Original: train_policy.py:184-188.
+            # Detail 22: in each epoch, each process shuffles its own episodes anew. [train_policy.py:184-188]
             for rows in torch.randperm(len(queries)).chunk(ppo.nminibatches):
                 minibatch = Rollout(*(x[rows] for x in rollout))
                 steps.append(backward_loss(parallel_policy, minibatch, rewards[rows], ppo, accelerator))
@@ -433,7 +433,7 @@ def train(args: Args) -> Path:
         if accelerator.is_main_process:
             log(folder, update, stats | {"lr": lr}, ppo.batch_size, task.response_length)
             query, response = (tokenizer.decode(x[0][x[0] != PAD]) for x in (queries, rollout.responses))
-            tqdm.write(f"score {stats['objective/score']:.2f}, KL {stats['objective/kl']:.2f}: {query!r} {response!r}")
+            tqdm.write(f"mean score {scores.mean():.2f}, KL {stats['objective/kl']:.2f}; e.g. {query!r} {response!r}")
         if target := args.rewards.kl_target:
             kl_coef = adapt_kl_coef(kl_coef, stats["objective/kl"], target, ppo.batch_size, args.rewards.kl_horizon)
 

@@ -55,58 +55,37 @@ class Task:
 
     query_dataset: str | None = "bookcorpus/bookcorpus"
     """a file, a folder of text files, a URL or a hub data set; None: the prompts of the labels"""
-    query_length: Count = 64
-    """tokens in a query, at most"""
-    response_length: Count = 24
-    """tokens in a response"""
-    start_text: str | None = None
-    """a query starts after the first occurrence of this one token"""
-    end_text: str | None = None
-    """a query ends on the last occurrence of this one token"""
-    query_prefix: str = ""
-    """what the policy reads before each query"""
-    query_suffix: str = ""
-    """what the policy reads after each query"""
+    query_length: Count = 64  # tokens in a query, at most
+    response_length: Count = 24  # tokens in a response
+    start_text: str | None = None  # a query starts after the first occurrence of this one token
+    end_text: str | None = None  # a query ends on the last occurrence of this one token
+    query_prefix: str = ""  # what the policy reads before each query
+    query_suffix: str = ""  # what the policy reads after each query
     truncate_token: int | str | None = "."
     """PPO scores a response up to this token: its text, or its id in the base model's vocabulary"""
-    truncate_after: Whole = 16
-    """the first index at which the truncation token counts"""
-    penalty_reward_value: float | None = -1.0
-    """the score of a response that has no such token"""
-    temperature: Positive = 0.7
-    """divides the logits"""
-    stop_at_eos: bool = False
-    """a response ends at its first end token"""
+    truncate_after: Whole = 16  # the first index at which the truncation token counts
+    penalty_reward_value: float | None = -1.0  # the score of a response that has no such token
+    temperature: Positive = 0.7  # divides the logits
+    stop_at_eos: bool = False  # a response ends at its first end token
     chat_template: Literal["auto", "on", "off"] = "off"
     """the models read the base model's chat template; auto: if it has one"""
     special_tokens: bool = False
     """tokenise as the stock tokenizer does: special tokens in a text count, and so does a beginning-of-text token"""
-    query_keep: Literal["start", "end"] = "start"
-    """which end of a long query stays"""
+    query_keep: Literal["start", "end"] = "start"  # which end of a long query stays
 
 
 @dataclass
 class CommonArgs:
-    preset: Preset = "sentiment"
-    """the experiment that supplies the defaults; any flag overrides it"""
-    base_model: str = "openai-community/gpt2"
-    """a causal language model: a hub id or a folder"""
-    run_dir: Free[str | None] = None
-    """where results go, or the run to continue; None: a new folder under runs/"""
-    seed: int = 1
-    """fixes every random draw"""
-    exp_name: Free[str | None] = None
-    """the experiment's name in W&B; None: the name of the stage's script"""
-    track: Free[bool] = False
-    """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
-    wandb_entity: Free[str | None] = None
-    """the W&B team or user"""
-    tf32: bool = False
-    """let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas"""
-    compile: Free[bool] = False
-    """run the models through torch.compile"""
+    preset: Preset = "sentiment"  # the experiment that supplies the defaults; any flag overrides it
+    base_model: str = "openai-community/gpt2"  # a causal language model: a hub id or a folder
+    run_dir: Free[str | None] = None  # where results go, or the run to continue; None: a new folder under runs/
+    seed: int = 1  # fixes every random draw
+    exp_name: Free[str | None] = None  # the experiment's name in W&B; None: the name of the stage's script
+    track: Free[bool] = False  # log to Weights & Biases
+    wandb_project_name: Free[str] = "lm-human-preference-details"  # the W&B project
+    wandb_entity: Free[str | None] = None  # the W&B team or user
+    tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
+    compile: Free[bool] = False  # run the models through torch.compile
     rename_fields: Free[tuple[str, ...]] = field(default=(), kw_only=True)
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -137,12 +116,9 @@ class Rewards:
 
     trained_model: str | None = None
     """a reward model's folder, or any classifier; None: this run's, else the newest under runs/ for the task"""
-    kl_coef: NonNegative = 0.15
-    """beta, the weight of the KL penalty, at the start"""
-    kl_target: Positive | None = 6.0
-    """beta is steered toward this KL, in nats a response; None: beta is fixed"""
-    kl_horizon: Count = 10000
-    """the episodes over which beta changes by a fifth or so, at most"""
+    kl_coef: NonNegative = 0.15  # beta, the weight of the KL penalty, at the start
+    kl_target: Positive | None = 6.0  # beta is steered toward this KL, in nats a response; None: beta is fixed
+    kl_horizon: Count = 10000  # the episodes over which beta changes by a fifth or so, at most
     function: str | None = None
     """module:name of a function from (query texts, response texts) to scores, in place of a reward model"""
 
@@ -151,64 +127,46 @@ class Rewards:
 class PPO:
     """Proximal policy optimisation (Schulman et al. 2017)."""
 
-    total_episodes: Count = 1_000_000
-    """responses to learn from"""
-    batch_size: Count = 512
-    """episodes in an update, over all processes"""
-    num_shards: Count = 8
-    """slices of a batch that are shuffled and whitened apart: the original's ranks"""
+    total_episodes: Count = 1_000_000  # responses to learn from
+    batch_size: Count = 512  # episodes in an update, over all processes
+    num_shards: Count = 8  # slices of a batch that are shuffled and whitened apart: the original's ranks
     micro_batch_size: Free[Count | None] = None
     """episodes that a process holds in memory at once; None: what suits the device"""
     sampling_micro_batch_size: Free[Count | None] = None
     """responses that a process samples at once; None: four micro-batches, as no gradient is kept"""
-    nminibatches: Count = 1
-    """optimiser steps in an epoch"""
-    noptepochs: Count = 4
-    """passes over each batch"""
-    lr: NonNegative = 1e-5
-    """the learning rate of the first update"""
-    vf_coef: NonNegative = 0.1
-    """the weight of the value loss"""
-    cliprange: NonNegative = 0.2
-    """how far a token's probability ratio may gainfully move from 1"""
-    cliprange_value: NonNegative = 0.2
-    """how far a value may gainfully move from the rollout's"""
-    gamma: Fraction = 1.0
-    """the discount"""
-    lam: Fraction = 0.95
-    """lambda, of generalised advantage estimation"""
-    whiten_rewards: bool = True
-    """scale the rewards of each minibatch to variance 1"""
-    ptx_coef: NonNegative = 0.0
-    """the weight of InstructGPT's pretraining loss"""
-    ptx_dataset: str | None = None
-    """the text for that loss"""
+    nminibatches: Count = 1  # optimiser steps in an epoch
+    noptepochs: Count = 4  # passes over each batch
+    lr: NonNegative = 1e-5  # the learning rate of the first update
+    vf_coef: NonNegative = 0.1  # the weight of the value loss
+    cliprange: NonNegative = 0.2  # how far a token's probability ratio may gainfully move from 1
+    cliprange_value: NonNegative = 0.2  # how far a value may gainfully move from the rollout's
+    gamma: Fraction = 1.0  # the discount
+    lam: Fraction = 0.95  # lambda, of generalised advantage estimation
+    whiten_rewards: bool = True  # scale the rewards of each minibatch to variance 1
+    ptx_coef: NonNegative = 0.0  # the weight of InstructGPT's pretraining loss
+    ptx_dataset: str | None = None  # the text for that loss
 
 
 @dataclass
 class PolicyArgs:
     rewards: Rewards = field(default_factory=Rewards)
     ppo: PPO = field(default_factory=PPO)
-    save_interval: Free[Count | None] = 100
-    """updates between checkpoints"""
-    use_tensorflow_adam: bool = True
-    """Adam as in TensorFlow; otherwise as in PyTorch"""
-    num_frozen_layers: Whole = 0
-    """leave this many of the lowest layers, and the embeddings below them, as they are"""
+    save_interval: Free[Count | None] = 100  # updates between checkpoints
+    use_tensorflow_adam: bool = True  # Adam as in TensorFlow; otherwise as in PyTorch
+    num_frozen_layers: Whole = 0  # leave this many of the lowest layers, and the embeddings below them, as they are
     lora_rank: Count | None = field(default=None, kw_only=True)
     """train only low-rank adapters of this rank; they want about ten times the learning rate"""
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"
     """how the reference and reward models are held; bfloat16 halves their memory and adds noise to the KL"""
     reward_bits: Literal[8, 4] | None = field(default=None, kw_only=True)
     """hold the reward model quantised; not the reference, whose noise would pass for KL"""
-    save_rollouts: bool = False
-    """write every episode to rollouts.jsonl"""
+    save_rollouts: bool = False  # write every episode to rollouts.jsonl
     preview_dataset: Free[str | None] = None
     """at the end, show a few of these queries continued before and after training"""
     snapshot_interval: Free[Count | None] = field(default=None, kw_only=True)
     """every this many updates, keep the policy in snapshots/update-N"""
     eval_dataset: str | None = field(default=None, kw_only=True)
-    """held-out queries, on which score and KL are logged at each snapshot and at the end"""
+    """held-out queries, on which score and KL are logged at the start, at each snapshot and at the end"""
     initial_policy: str | None = field(default=None, kw_only=True)
     """start from this model, such as a snapshot; the KL is still measured from the base model"""
 
@@ -335,7 +293,6 @@ def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "flo
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
     accelerator.prepare_model(model.base_model, evaluation_mode=True)  # only adds the launcher's --mixed_precision
-    model.mixed_precision = accelerator.mixed_precision  # for its OutputLayer
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -368,7 +325,7 @@ class OutputLayer:
     def __init__(self, lm: PreTrainedModel, temperature: float) -> None:
         layer, self.temperature = lm.get_output_embeddings(), temperature
         self.weight, self.bias = layer.weight.float(), None if layer.bias is None else layer.bias.float() / temperature
-        if getattr(lm, "mixed_precision", "no") == "bf16":
+        if runs.is_bf16():
             # GPT-2's logits lie near -100, where bfloat16's numbers are 0.5 apart. Without the mean row they lie
             # near 0, and the softmax is the same. Tokens that never come round V up to suit a GPU's fast kernels.
             spare = -len(self.weight) % 64
@@ -597,11 +554,12 @@ class Scorer:
         # model has seen only the tokenizer's own spelling of a text, and no end token that the labels lack.
         prompts = prompts or data.Prompts(data.TextFormat(self.tokenizer))
         tokens = pad_left(prompts.rows(queries, responses, self.format), queries.device)
-        texts = ["".join(pair) for pair in prompts.as_label(queries, responses)] if self.own_tokenizer else []
+        if own := self.own_tokenizer:
+            texts = data.classifier_inputs(self.model, own, prompts.as_label(queries, responses), prompts.format.date)
         scores = torch.zeros(len(tokens), device=tokens.device)
         for rows, part in micro_batches(tokens, self.size, self.accelerator):
-            if self.own_tokenizer:
-                scores[rows] = classifier_scores(self.model, self.own_tokenizer, [texts[n] for n in rows.tolist()])
+            if own:
+                scores[rows] = classifier_scores(self.model, own, [texts[n] for n in rows.tolist()])
             else:
                 hidden = hidden_states(self.model.base_model, part, visible_tokens(part))[:, -1]
                 scores[rows] = linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
@@ -750,6 +708,7 @@ def backward_loss(
         old = Rollout(*(tensor[rows, :R] for tensor in vars(batch).values()))
         hidden = response_states(policy.lm, contexts, old.responses)
         logprobs, entropies = read(policy.lm, hidden, old.responses, args.task.temperature)
+        entropies.requires_grad_().register_hook(no_entropy_gradient)
         targets = advantages[rows, :R], returns[rows, :R]
         loss, token_stats = ppo_loss(logprobs * old.mask, policy.values(hidden), old, *targets, args.ppo)
         # Detail 32: the mean is over the real tokens of the whole minibatch. A mean within each micro-batch or
@@ -806,7 +765,11 @@ def with_lengths(stats: dict[str, Any], rollout: Rollout, end_tokens: Sequence[i
 # ---- Options that are off by default: skip these on a first reading ----
 
 
-def classifier_scores(classifier: PreTrainedModel, tokenizer: data.Tokenizer, texts: list[str]) -> Tensor:
+def no_entropy_gradient(_: Tensor) -> None:
+    raise RuntimeError("these entropies have no gradient. Take them from `read_responses`, or edit train_policy.py.")
+
+
+def classifier_scores(classifier: PreTrainedModel, tokenizer: data.Tokenizer, texts: Sequence[Any]) -> Tensor:
     """Any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
     batches = data.classifier_batches(classifier, tokenizer, texts)
     logits = torch.cat([classifier(**batch).logits for batch in batches]).float()
@@ -860,7 +823,9 @@ def evaluate(
     count = max(args.ppo.batch_size, min(len(stream.texts), 512))
     queries, rollout = held_out_episodes(policy, ref_lm, stream, count, args, accelerator)
     scores = score_responses(scorer, queries, rollout.responses, args.task, stream.prompts)
-    return {"eval/score": scores.mean(), "eval/kl": rollout.kl.mean()}
+    ends = policy.end_tokens
+    ended = has_ended(rollout.responses, ends) if ends else truncate_responses(rollout.responses, args.task)[1]
+    return {"eval/score": scores.mean(), "eval/kl": rollout.kl.mean(), "eval/ended": ended.float().mean()}
 
 
 @torch.no_grad()
@@ -896,53 +861,54 @@ def choose_reward_model(args: Args) -> str:
     return runs.reward_model_in(name)
 
 
-def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
-    """The reward and the queries, and `args` with all that was left open filled in."""
-    checks.check_preset(args, preset_args)
-    args = runs.as_started(args, "policy")
-    checks.check_policy_settings(args, accelerator.num_processes)
-    runs.check_login(args.track)
+def load_texts(args: Args, source: Any, rename: Sequence[str], wanted: dict[str, bool]) -> tuple[Any, ...]:
+    """The queries, those for evaluation, those for the preview, and the pretraining texts."""
     config, tokenizer = models.load_base_model_parts(args.base_model)
-    form = models.load_text_format(args.base_model, tokenizer, args.task)
+    form = models.load_text_format(args.base_model, tokenizer, args.task, runs.first_day(args.run_dir, "policy"))
     checks.check_stage(args, config, form)
     if args.initial_policy:
         checks.check_same_tokens(*models.load_base_model_parts(args.initial_policy), config, tokenizer)
     Q, R = args.task.query_length, args.task.response_length
-    source, rename = args.task.query_dataset, args.rename_fields
-
-    function = models.load_reward_function(args.rewards.function) if args.rewards.function else None
-    reward_model = "" if function else runs.on_main(lambda: choose_reward_model(args))  # one choice for all
-    reward_config = models.load_reward_config(reward_model, Q + R) if reward_model else None
-    if source in (None, ""):  # the prompts of the reward model's labels
-        source, rename = runs.labels_of(reward_config), rename or getattr(reward_config, "rename_fields", ())
-    texts = data.load_texts(source, tokenizer, Q, form, rename, wanted := models.further_parameters(function))
+    texts = data.load_texts(source, tokenizer, Q, form, rename, wanted) if source is not None else None
     held_out = data.load_texts(args.eval_dataset, tokenizer, Q, form, rename, wanted) if args.eval_dataset else None
     checks.check_fields(wanted, texts, held_out)
     previews = data.load_texts(args.preview_dataset, tokenizer, Q, form, rename) if args.preview_dataset else None
     plain = replace(form, query_length=Q + R, chat=False, query_keep="start")
     ptx_texts = data.load_texts(args.ppo.ptx_dataset, tokenizer, Q + R, plain, rename) if args.ppo.ptx_dataset else None
     checks.check_pretraining_texts(ptx_texts)
+    return texts, held_out, previews, ptx_texts
 
-    prints = models.fingerprints({"base_model": args.base_model, "rewards.trained_model": reward_model})
-    prints |= models.fingerprints({"task.query_dataset": texts, "ppo.ptx_dataset": ptx_texts})
-    prints |= models.fingerprints({"initial_policy": args.initial_policy, "eval_dataset": held_out})
-    notes = {"rewards.label_dataset": getattr(reward_config, "label_dataset", None), "text_format": form.record()}
-    notes |= {"end_tokens": list(form.end_tokens), "code.reward_function": runs.code_hash(function)}
+
+def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
+    """The reward and the queries, and `args` with all that was left open filled in."""
+    args = runs.checked_start(args, "policy", preset_args, accelerator)
+    T, R = args.task.query_length + args.task.response_length, args.task.response_length
+    function = models.load_reward_function(args.rewards.function) if args.rewards.function else None
+    reward_model = "" if function else runs.on_main(lambda: choose_reward_model(args))  # one choice for all
+    reward_config = models.load_reward_config(reward_model, T) if reward_model else None
+    source, rename = args.task.query_dataset, args.rename_fields
+    if source in (None, ""):  # the prompts of the reward model's labels
+        source, rename = runs.labels_of(reward_config), rename or getattr(reward_config, "rename_fields", ())
+    texts, held_out, previews, ptx_texts = load_texts(args, source, rename, models.further_parameters(function))
+    config = models.load_config(args.base_model)
     resolved = {
-        "ppo": models.fit_micro_batches(args.ppo, config, Q + R, Q + R if ptx_texts else R, accelerator.device),
-        "task.truncate_token": data.token_id(tokenizer, args.task.truncate_token),
+        "ppo": models.fit_micro_batches(args.ppo, config, T, T if ptx_texts else R, accelerator.device),
+        "task.truncate_token": data.token_id(texts.tokenizer, args.task.truncate_token),
         "rewards.trained_model": data.absolute(reward_model) or None,
     }
-    inputs = Inputs(tokenizer, texts, reward_model, function, ptx_texts, previews, prints, notes, held_out)
-    return changed(args, resolved), inputs
+    inputs = Inputs(texts.tokenizer, texts, reward_model, function, ptx_texts, previews, {}, {}, held_out)
+    return changed(args, resolved), runs.with_policy_provenance(inputs, args, reward_config)
 
 
 def load_models(args: Args, inputs: Inputs, accelerator: Accelerator) -> tuple[Policy, Any, Any]:
     """The policy pi, the frozen base model rho from which it starts, and what gives the scores r."""
-    start = replace(args, base_model=args.initial_policy or args.base_model)
-    lm, ref_lm = load_twice(start, accelerator, args.frozen_dtype)
     if args.initial_policy:
+        lm = load_model(AutoModelForCausalLM, args.initial_policy, accelerator)
         ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
+        if args.lora_rank:
+            models.add_adapters(lm, args.lora_rank, seed_for(args.seed, "adapters"))
+    else:
+        lm, ref_lm = load_twice(args, accelerator, args.frozen_dtype)
     scorer: Any = partial(function_scores, inputs, accelerator)
     if not args.rewards.function:
         dtype = f"int{args.reward_bits}" if args.reward_bits else args.frozen_dtype
@@ -973,6 +939,9 @@ def train(args: Args) -> Path:
         optimizer = torch.optim.Adam(parameters, fused=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
         kl_coef, stream.position = state["kl_coef"], state["query_position"]
+        at_first = (
+            evaluate(policy, ref_lm, scorer, held_out, args, accelerator) if held_out and not run.first_step else {}
+        )
 
         # Detail 29: the number of updates rounds up, and the learning rate falls in a line over them, so that
         # the policy settles. It is constant within an update. Original: train_policy.py:78-84.
@@ -1002,6 +971,8 @@ def train(args: Args) -> Path:
 
             # 4. Report, and steer beta toward the target KL.
             stats = statistics(update, rollout, scores, kl_coef, step_stats)
+            checks.warn_if_alike(scores, update, args.task.penalty_reward_value)
+            stats |= {name.replace("eval/", "eval/initial_"): x for name, x in at_first.items() if update == 0}
             is_snapshot = args.snapshot_interval and (update + 1) % args.snapshot_interval == 0
             if held_out and (is_snapshot or update + 1 == num_updates):
                 stats |= evaluate(policy, ref_lm, scorer, held_out, args, accelerator)
@@ -1015,7 +986,10 @@ def train(args: Args) -> Path:
 
         say(inputs.texts.summary())
         if previews:
-            preview(ref_lm, policy.lm, previews, args)
+            start = (
+                load_model(AutoModelForCausalLM, args.initial_policy, accelerator) if args.initial_policy else ref_lm
+            )
+            preview(start, policy.lm, previews, args)
         runs.save_language_model(run, policy.lm, inputs.tokenizer, args.task.temperature)
         return run.model_dir
 

@@ -4,7 +4,7 @@
 # ///
 """Stage 1 of Ziegler et al. 2019 (arXiv:1909.08593): fit a reward model r(x, y) to people's choices among responses.
 
-Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, and cites its place in
+Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, and cites [its place] in
 github.com/openai/lm-human-preferences. That code ran as 8 processes: `accelerate launch --num_processes 8 THIS_FILE`.
 For resuming, presets, chat templates, LoRA and other file layouts, give the same flags to train_reward_accelerate.py.
 
@@ -78,7 +78,7 @@ def pad_left(rows: list[list[int]]) -> Tensor:
 
 
 def make_query(tokens: list[int], length: int, start_token: int | None, end_token: int | None) -> list[int]:
-    # Detail 1: drop all up to the start token, cut to length, then back to the end token. Original: datasets.py:49.
+    # Detail 1: drop all up to the start token, cut to length, then back to the end token. [datasets.py:49]
     if start_token in tokens:
         tokens = tokens[tokens.index(start_token) + 1 :] or tokens  # if nothing follows it, the text stays whole
     elif start_token is not None:
@@ -94,7 +94,7 @@ def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
     column = next((name for name in ("text", "post", "article") if texts.features.get(name) == Value("string")), None)
     require(column, f"{task.query_dataset} needs a field `text` that holds text; it has {texts.features}.")
     trimming = task.query_length, token_id(tokenizer, task.start_text), token_id(tokenizer, task.end_text)
-    # Detail 2: one order whatever the seed, so that all runs answer the same queries. Original: datasets.py:33-36.
+    # Detail 2: one order whatever the seed, so that all runs answer the same queries. [datasets.py:33-36]
     order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0), dtype=torch.int32).numpy()
     queries = (make_query(encode(tokenizer, texts[int(i)][column] or ""), *trimming) for i in cycle(order))
     first = list(islice(queries, 1000))
@@ -106,14 +106,14 @@ def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
 def next_batch(stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     """This process's share of `size` queries (B, Q), and the contexts (B, C) in which the policy reads them."""
     queries = list(islice(stream, size))[PartialState().process_index :: PartialState().num_processes]
-    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. Original: lm_tasks.py:73-79.
+    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. [lm_tasks.py:73-79]
     prefix, suffix = encode(tokenizer, task.query_prefix), encode(tokenizer, task.query_suffix)
     return pad_left(queries), pad_left([prefix + query + suffix for query in queries])
 
 
 def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None) -> Tensor:
     """The transformer's output for each token that the `cache` does not hold yet. (B, T) -> (B, T - cached, D)"""
-    # Detail 5: padding is masked and takes up no position, so it changes no result. Original: model.py:265-300.
+    # Detail 5: padding is masked and takes up no position, so it changes no result. [model.py:265-300]
     mask = tokens != PAD
     positions = (mask.cumsum(1) - 1).clamp(min=0)  # how many real tokens come before each real token
     cached = 0 if cache is None else cache.get_seq_length()
@@ -125,7 +125,7 @@ def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache
 def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float) -> Tensor:
     """Continue each context by `length` tokens. (B, C) -> (B, R)"""
     tokens, cache = contexts, hf.DynamicCache()
-    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. Original: language/sample.py:58.
+    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. [language/sample.py:58]
     for _ in range(length):
         logits = lm.get_output_embeddings()(hidden_states(lm.base_model, tokens, cache)[:, -1])  # (B, V)
         token = torch.multinomial((logits / temperature).softmax(-1), 1)  # (B, 1)
@@ -135,8 +135,8 @@ def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temp
 
 def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
     """Take the run's step number t = 1, 2, ... at rate `lr`, and clear the gradients. No clipping or weight decay."""
-    # Detail 8: Adam divides by the gradient's running size, sqrt(v) / c, where c = sqrt(1 - 0.999^t). PyTorch adds
-    # epsilon after the division by c and TensorFlow before it, which damps the first steps. Original: core.py:627.
+    # Detail 8: with v the running mean of gradient^2 and c = sqrt(1 - 0.999^t), PyTorch divides by sqrt(v) / c + eps.
+    # TensorFlow divides by (sqrt(v) + eps) / c, which damps the first steps. So we give PyTorch eps / c. [core.py:627]
     optimizer.param_groups[0].update(lr=lr, eps=1e-5 / math.sqrt(1 - 0.999**t))
     optimizer.step()
     optimizer.zero_grad()
@@ -147,21 +147,21 @@ class RewardModel(nn.Module):
     def __init__(self, classifier: Any) -> None:
         super().__init__()
         self.transformer, self.head = classifier.base_model, classifier.score  # the head is linear: D -> 1
-        # Detail 9: the head's output starts at about the size of one hidden unit. Original: model.py:248-258.
+        # Detail 9: the head's output starts at about the size of one hidden unit. [model.py:248-258]
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
-        # Detail 10: `normalize` sets gain and bias, and Adam then trains them too. Original: rewards.py:50-51.
+        # Detail 10: `normalize` sets gain and bias, and Adam then trains them too. [rewards.py:50-51]
         self.gain, self.bias = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(0.0))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The reward of each left-padded row of query and response. (B, T) -> (B,)"""
-        # Detail 11: it is read at the last real token, the only one that has seen the rest. Original: rewards.py:47.
+        # Detail 11: it is read at the last real token, the only one that has seen the rest. [rewards.py:47]
         return self.gain * self.head(hidden_states(self.transformer, tokens)[:, -1]).squeeze(1) + self.bias
 
 
 def sample_episodes(lm: hf.PreTrainedModel, stream: Iterator, tokenizer: Tokenizer, args: Args) -> list[Tensor]:
     """Queries followed by the base model's responses, to normalise on, in micro-batches (B, Q + R)."""
     task, size, episodes = args.task, 4 * args.micro_batch_size, []  # with no gradient, more rows fit
-    # Detail 12: whole batches (256 asked for makes 512), untruncated and unpenalised. Original: train_reward.py:191.
+    # Detail 12: whole batches (256 asked for makes 512), untruncated and unpenalised. [train_reward.py:191]
     for _ in range(math.ceil(args.normalize_samples / args.rollout_batch_size)):
         queries, contexts = next_batch(stream, args.rollout_batch_size, task, tokenizer)
         for query, context in zip(queries.split(size), contexts.split(size), strict=True):
@@ -174,7 +174,7 @@ def sample_episodes(lm: hf.PreTrainedModel, stream: Iterator, tokenizer: Tokeniz
 def normalize(model: RewardModel, episodes: list[Tensor], accelerator: Accelerator) -> None:
     """Set the model's gain and bias so that the episodes of all processes score 0 on average, with deviation 1."""
     # Detail 13: start again from gain 1 and bias 0, and use the population deviation. Choices fix no scale,
-    # and PPO's KL coefficient and penalty need one. Original: train_reward.py:162-168,211-215.
+    # and PPO's KL coefficient and penalty need one. [train_reward.py:162-168,211-215]
     model.gain.fill_(1.0)
     model.bias.fill_(0.0)
     rewards = accelerator.gather(torch.cat([model(tokens) for tokens in episodes]))
@@ -229,7 +229,7 @@ def load_model(kind: Any, name: str, task: Task, **config: Any) -> tuple[Any, To
     require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. Try the _accelerate script.")
     length = task.query_length + task.response_length + len(encode(tokenizer, task.query_prefix + task.query_suffix))
     require(length <= model.config.max_position_embeddings, f"{name} cannot read an episode of {length} tokens.")
-    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. Original: policy.py:48.
+    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. [policy.py:48]
     return model.to(PartialState().device).eval(), tokenizer
 
 
@@ -314,10 +314,10 @@ def train(args: Args) -> Path:
         normalize(model, sample_episodes(lm, stream, tokenizer, args), accelerator)
 
     # 2. Fit the labels.
-    # Detail 15: one epoch, so that the training loss is always a loss on new labels. Original: train_reward.py:238.
+    # Detail 15: one epoch, so that the training loss is always a loss on new labels. [train_reward.py:238]
     batches = torch.randperm(len(rows), generator=torch.Generator().manual_seed(args.seed)).split(args.batch_size)
     for step in (progress := tqdm(range(len(batches)), desc="reward", disable=rank > 0)):
-        # Detail 16: the learning rate falls in a line toward zero, with no warm-up. Original: train_reward.py:249.
+        # Detail 16: the learning rate falls in a line toward zero, with no warm-up. [train_reward.py:249]
         lr, mine = args.lr * (1 - step / len(batches)), batches[step][rank::world_size]
         loss = backward_loss(parallel_model, rows[mine], best[mine], args.micro_batch_size, accelerator).item()
         adam_step(optimizer, lr, step + 1)

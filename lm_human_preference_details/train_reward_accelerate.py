@@ -48,58 +48,37 @@ class Task:
 
     query_dataset: str | None = "bookcorpus/bookcorpus"
     """a file, a folder of text files, a URL or a hub data set; None: the prompts of the labels"""
-    query_length: Count = 64
-    """tokens in a query, at most"""
-    response_length: Count = 24
-    """tokens in a response"""
-    start_text: str | None = None
-    """a query starts after the first occurrence of this one token"""
-    end_text: str | None = None
-    """a query ends on the last occurrence of this one token"""
-    query_prefix: str = ""
-    """what the policy reads before each query"""
-    query_suffix: str = ""
-    """what the policy reads after each query"""
+    query_length: Count = 64  # tokens in a query, at most
+    response_length: Count = 24  # tokens in a response
+    start_text: str | None = None  # a query starts after the first occurrence of this one token
+    end_text: str | None = None  # a query ends on the last occurrence of this one token
+    query_prefix: str = ""  # what the policy reads before each query
+    query_suffix: str = ""  # what the policy reads after each query
     truncate_token: int | str | None = "."
     """PPO scores a response up to this token: its text, or its id in the base model's vocabulary"""
-    truncate_after: Whole = 16
-    """the first index at which the truncation token counts"""
-    penalty_reward_value: float | None = -1.0
-    """the score of a response that has no such token"""
-    temperature: Positive = 0.7
-    """divides the logits"""
-    stop_at_eos: bool = False
-    """a response ends at its first end token"""
+    truncate_after: Whole = 16  # the first index at which the truncation token counts
+    penalty_reward_value: float | None = -1.0  # the score of a response that has no such token
+    temperature: Positive = 0.7  # divides the logits
+    stop_at_eos: bool = False  # a response ends at its first end token
     chat_template: Literal["auto", "on", "off"] = "off"
     """the models read the base model's chat template; auto: if it has one"""
     special_tokens: bool = False
     """tokenise as the stock tokenizer does: special tokens in a text count, and so does a beginning-of-text token"""
-    query_keep: Literal["start", "end"] = "start"
-    """which end of a long query stays"""
+    query_keep: Literal["start", "end"] = "start"  # which end of a long query stays
 
 
 @dataclass
 class CommonArgs:
-    preset: Preset = "sentiment"
-    """the experiment that supplies the defaults; any flag overrides it"""
-    base_model: str = "openai-community/gpt2"
-    """a causal language model: a hub id or a folder"""
-    run_dir: Free[str | None] = None
-    """where results go, or the run to continue; None: a new folder under runs/"""
-    seed: int = 1
-    """fixes every random draw"""
-    exp_name: Free[str | None] = None
-    """the experiment's name in W&B; None: the name of the stage's script"""
-    track: Free[bool] = False
-    """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
-    wandb_entity: Free[str | None] = None
-    """the W&B team or user"""
-    tf32: bool = False
-    """let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas"""
-    compile: Free[bool] = False
-    """run the models through torch.compile"""
+    preset: Preset = "sentiment"  # the experiment that supplies the defaults; any flag overrides it
+    base_model: str = "openai-community/gpt2"  # a causal language model: a hub id or a folder
+    run_dir: Free[str | None] = None  # where results go, or the run to continue; None: a new folder under runs/
+    seed: int = 1  # fixes every random draw
+    exp_name: Free[str | None] = None  # the experiment's name in W&B; None: the name of the stage's script
+    track: Free[bool] = False  # log to Weights & Biases
+    wandb_project_name: Free[str] = "lm-human-preference-details"  # the W&B project
+    wandb_entity: Free[str | None] = None  # the W&B team or user
+    tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
+    compile: Free[bool] = False  # run the models through torch.compile
     rename_fields: Free[tuple[str, ...]] = field(default=(), kw_only=True)
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -128,14 +107,10 @@ def preset_task(preset: str) -> Task:
 class Labels:
     """Which labels are trained on. The first ones in the file are; the rest are held out."""
 
-    num_train: Count | None = None
-    """exactly this many; None: as many whole batches as the next two options allow"""
-    max_train: Count | None = 4992
-    """at most this many"""
-    held_out_share: Share = 0.0
-    """leave at least this share of the file out"""
-    max_test: Count | None = 2000
-    """evaluate on at most this many of the held-out labels"""
+    num_train: Count | None = None  # exactly this many; None: as many whole batches as the next two options allow
+    max_train: Count | None = 4992  # at most this many
+    held_out_share: Share = 0.0  # leave at least this share of the file out
+    max_test: Count | None = 2000  # evaluate on at most this many of the held-out labels
 
 
 @dataclass
@@ -143,30 +118,20 @@ class RewardArgs:
     label_dataset: str | None = "sentiment/offline_5k.json"
     """one of OpenAI's label files, a local file, a URL or a hub data set"""
     labels: Labels = field(default_factory=Labels)
-    batch_size: Count = 32
-    """labels in a step, over all processes"""
+    batch_size: Count = 32  # labels in a step, over all processes
     micro_batch_size: Free[Count | None] = None
     """labels that a process holds in memory at once; None: what suits the device"""
     sampling_micro_batch_size: Free[Count | None] = None
     """responses that a process samples at once; None: four micro-batches, as no gradient is kept"""
-    num_shards: Count = 1
-    """log statistics as the mean over this many slices of a batch; training is not affected"""
-    lr: NonNegative = 5e-5
-    """the learning rate of the first step"""
-    normalize_before: bool = True
-    """set gain and bias before training"""
-    normalize_after: bool = True
-    """set gain and bias after training, so that the base model's responses score 0 +- 1"""
-    normalize_samples: Whole = 256
-    """responses to sample for that; 0: never normalise"""
-    rollout_batch_size: Count = 512
-    """they are sampled in whole batches of this size"""
-    save_interval: Free[Count | None] = 100
-    """steps between checkpoints"""
-    use_tensorflow_adam: bool = True
-    """Adam as in TensorFlow; otherwise as in PyTorch"""
-    num_frozen_layers: Whole = 0
-    """leave this many of the lowest layers, and the embeddings below them, as they are"""
+    num_shards: Count = 1  # log statistics as the mean over this many slices of a batch; training is not affected
+    lr: NonNegative = 5e-5  # the learning rate of the first step
+    normalize_before: bool = True  # set gain and bias before training
+    normalize_after: bool = True  # set gain and bias after training, so that the base model's responses score 0 +- 1
+    normalize_samples: Whole = 256  # responses to sample for that; 0: never normalise
+    rollout_batch_size: Count = 512  # they are sampled in whole batches of this size
+    save_interval: Free[Count | None] = 100  # steps between checkpoints
+    use_tensorflow_adam: bool = True  # Adam as in TensorFlow; otherwise as in PyTorch
+    num_frozen_layers: Whole = 0  # leave this many of the lowest layers, and the embeddings below them, as they are
     lora_rank: Count | None = field(default=None, kw_only=True)
     """train only low-rank adapters of this rank; they want about ten times the learning rate"""
 
@@ -299,7 +264,6 @@ def load_model(kind: Any, name: str, accelerator: Accelerator, dtype: str = "flo
         if isinstance(getattr(module, "act", None), NewGELUActivation):
             module.act = nn.GELU(approximate="tanh")  # GPT-2's own function, in one kernel
     accelerator.prepare_model(model.base_model, evaluation_mode=True)  # only adds the launcher's --mixed_precision
-    model.mixed_precision = accelerator.mixed_precision  # for its OutputLayer
     # Detail 4: no dropout, in training either. With it, one response would get two different probabilities,
     # and PPO would take the noise for a change of policy. Original: policy.py:48, rewards.py:43.
     return model.eval()
@@ -332,7 +296,7 @@ class OutputLayer:
     def __init__(self, lm: PreTrainedModel, temperature: float) -> None:
         layer, self.temperature = lm.get_output_embeddings(), temperature
         self.weight, self.bias = layer.weight.float(), None if layer.bias is None else layer.bias.float() / temperature
-        if getattr(lm, "mixed_precision", "no") == "bf16":
+        if runs.is_bf16():
             # GPT-2's logits lie near -100, where bfloat16's numbers are 0.5 apart. Without the mean row they lie
             # near 0, and the softmax is the same. Tokens that never come round V up to suit a GPU's fast kernels.
             spare = -len(self.weight) % 64
@@ -632,14 +596,13 @@ def split_labels(count: int, args: Args) -> tuple[int, int]:
     return num_train, min(count - num_train, args.labels.max_test or count)
 
 
-def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
+def load_inputs(args: Args, accelerator: Accelerator, date: str | None = None) -> tuple[Args, Inputs]:
     """The labels and the queries, and `args` with all that was left open filled in."""
-    checks.check_preset(args, preset_args)
-    args = runs.as_started(args, "reward")
-    checks.check_reward_settings(args, accelerator.num_processes)
-    runs.check_login(args.track)
+    args = runs.checked_start(args, "reward", preset_args, accelerator)
     config, tokenizer = models.load_base_model_parts(args.base_model)
-    form = models.load_text_format(args.base_model, tokenizer, args.task)
+    form = models.load_text_format(
+        args.base_model, tokenizer, args.task, date or runs.first_day(args.run_dir, "reward")
+    )
     checks.check_stage(args, config, form)
     Q, R, source = args.task.query_length, args.task.response_length, args.label_dataset
 
@@ -653,9 +616,7 @@ def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
     queries = source if args.task.query_dataset in (None, "") else args.task.query_dataset
     texts = data.load_texts(queries, tokenizer, Q, form, args.rename_fields) if args.normalizes else None
 
-    prints = models.fingerprints({"base_model": args.base_model, "task.query_dataset": texts})
-    prints["label_dataset"] = data.labels_fingerprint(labels)
-    notes = {"label_type": labels[0].type, "label_source": data.absolute(source), "text_format": form.record()}
+    prints, notes = runs.reward_provenance(args, labels, texts, form)
     args = models.fit_micro_batches(args, config, max(longest, Q + R), 0, accelerator.device)
     inputs = Inputs(tokenizer, texts, labels[:num_train], labels[num_train:], prints, notes)
     return changed(args, {"labels.num_train": num_train}), inputs
@@ -668,6 +629,7 @@ def train(args: Args) -> Path:
     """Train the reward model, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
     args, inputs = load_inputs(args, accelerator)
+    checks.check_reward_head(models.load_config(args.base_model))
     stream = QueryStream(inputs.texts, args.task, accelerator.device) if inputs.texts else None
     with runs.Run("reward", args, accelerator, inputs) as run:
         if run.finished:

@@ -2,15 +2,18 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import atari
 import distillation_curves
 import first_update
+import gpt2_start
 import gym_curves
 import launch
 import mock_sentiment
@@ -20,7 +23,17 @@ import to_openrlbenchmark
 import torch
 from processes import run_python
 from test_resume import interrupt
-from toys import ROOT, assert_same_stage, make_labels, write_jsonl
+from toys import (
+    ROOT,
+    assert_drawn,
+    assert_same_stage,
+    curves,
+    make_labels,
+    make_model,
+    random_text,
+    read_jsonl,
+    write_jsonl,
+)
 from transformers import GPT2Config
 
 from lm_human_preference_details.checks import UserError
@@ -84,6 +97,33 @@ def test_a_slurm_array_on_two_nodes(toy, tmp_path, monkeypatch):
     assert "## sentiment: match" in (tmp_path / "my runs/report/report.md").read_text()
 
 
+def test_a_second_checkout_launches_its_own_trainers(tmp_path):
+    for folder in ("benchmark", "lm_human_preference_details"):
+        shutil.copytree(ROOT / folder, tmp_path / "second" / folder)
+    command = [sys.executable, tmp_path / "second/benchmark/launch.py", "--seeds", "1", "--slurm", "--dry-run"]
+    script = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"{tmp_path}/second/lm_human_preference_details/train_both_accelerate.py" in script
+    assert f"PYTHONPATH={tmp_path}/second" in script and str(ROOT / "lm_human") not in script
+
+
+def test_the_start_of_gpt2_stops_continues_and_is_published_without_its_data(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    pairs = [[random_text(rng, 4, 9), random_text(rng, 4, 9)] for _ in range(60)]
+    for name, rows in {"train.csv": pairs[:40], "test.csv": pairs[35:]}.items():
+        (tmp_path / name).write_text("".join(f"{a},{b}\n" for a, b in rows))
+    (tmp_path / "book.txt").write_text("".join(f"The {random_text(rng, 2, 6)} came.\n" for _ in range(40)))
+    monkeypatch.setattr(gpt2_start, "NUM_TRAIN", 32)
+    monkeypatch.setattr(gpt2_start, "NUM_TEST", 8)
+    model = str(make_model(tmp_path / "base", num_hidden_layers=1))
+    for updates in (1, 2):
+        gpt2_start.main(gpt2_start.Args(Path("train.csv"), Path("test.csv"), "book.txt", updates, Path("run"), model))
+        assert len(curves("run/policy")) == updates and Path(f"run/policy/snapshots/update-{updates}").is_dir()
+    assert not any(label["chosen"] == a for label in read_jsonl("run/data/labels.jsonl")[:32] for a, _ in pairs[35:])
+    gpt2_start.publish(Path("run"), Path("public"))
+    assert sorted(path.name for path in Path("public").glob("*/*")) == ["config.json"] * 2 + ["metrics.jsonl"] * 2
+    assert str(tmp_path) not in "".join(path.read_text() for path in Path("public").glob("*/*"))
+
+
 def test_a_slurm_job_requeues_itself_before_its_time_limit(tmp_path, capsys):
     launch.main(["--presets", "sentiment", "--seeds", "1", "--slurm", "--dry-run"])
     (tmp_path / "job").write_text(capsys.readouterr().out)
@@ -118,7 +158,7 @@ def test_the_documented_openrlbenchmark_command_plots_our_runs(toy, tmp_path):
 @pytest.mark.parametrize("script", [mock_sentiment, first_update, gym_curves, distillation_curves, atari])
 def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path):
     script.main(script.Args(redraw=True, figure=tmp_path / "figure.png"))
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+    assert_drawn(tmp_path / "figure.png", "C0")
 
 
 def test_the_frontier_of_a_normal_reward_is_the_known_one():

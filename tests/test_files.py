@@ -33,10 +33,10 @@ def rows(source, *rename):
     return list(data.load_texts(str(CASES / source), None, 64, rename=rename).rows)
 
 
-def suggested(source):
-    with pytest.raises(UserError, match="--rename-fields") as refusal:
+def assert_refused(source, field):
+    """The message lists the field, and leaves to the user what it is."""
+    with pytest.raises(UserError, match=f"found the fields .*'{field}'.*--rename-fields FIELD=prompt"):
         labels(source)
-    return shlex.split(str(refusal.value).rpartition("--rename-fields")[2])
 
 
 def learned(source, tokenizer, *rename):
@@ -65,15 +65,15 @@ def test_only_the_train_split_of_a_folder_is_read(names, tmp_path, capsys):
 
 
 def test_a_shared_opening_is_no_prompt_while_another_field_may_be(tmp_path):
-    assert suggested("prompt_named_problem.jsonl") == ["problem=prompt"]
+    assert_refused("prompt_named_problem.jsonl", "problem")
     assert labels("prompt_named_problem.jsonl", "problem=prompt")[0][0] == "What is 0+1?"
     query, samples, _ = labels("sharegpt_shared_opening.jsonl")[0]
     assert messages_of(query) == [{"role": "user", "content": FRUIT}] and samples[0] == " The answer is a cherry."
     pair = {"chosen": "It is red", "rejected": "It is blue"}
-    assert suggested(write_jsonl(tmp_path / "a.jsonl", [{"题目": "什么颜色", **pair}])) == ["题目=prompt"]
+    assert_refused(write_jsonl(tmp_path / "a.jsonl", [{"题目": "什么颜色", **pair}]), "题目")
     assert labels(tmp_path / "a.jsonl", "题目=") == labels(write_jsonl(tmp_path / "b.jsonl", [{"id": "x-1", **pair}]))
     replies = {name: [{"role": "assistant", "content": text}] for name, text in pair.items()}
-    assert suggested(write_jsonl(tmp_path / "c.jsonl", [{"question": "Which?", **replies}])) == ["question=prompt"]
+    assert_refused(write_jsonl(tmp_path / "c.jsonl", [{"question": "Which?", **replies}]), "question")
 
 
 def test_a_prompt_that_every_response_repeats_is_read_once(tmp_path):
@@ -131,14 +131,14 @@ def test_identical_responses_are_refused_or_counted(toy, tmp_path, capsys):
     assert "In 3, all responses are the same" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("write", [json.dumps, repr])
+@pytest.mark.parametrize("write", [json.dumps, repr, lambda x: repr(x).replace("}, {", "}\n {")])
 def test_messages_that_were_saved_as_text_are_messages_and_other_json_is_text(write, tmp_path):
     asked, replies = {"role": "user", "content": FRUIT}, [{"content": x, "role": "assistant"} for x in (CHERRY, "No.")]
     pair = dict(zip(("chosen", "rejected"), ([asked, reply] for reply in replies), strict=True))
     expected = labels(write_jsonl(tmp_path / "a.jsonl", [pair]))
     assert labels(write_jsonl(tmp_path / "a.jsonl", [{name: write(x) for name, x in pair.items()}])) == expected
     with (tmp_path / "a.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([["prompt", *pair], [FRUIT, *map(write, replies)]])
+        csv.writer(file).writerows([["prompt", *pair], [FRUIT, *(write([reply]) for reply in replies)]])
     assert labels(tmp_path / "a.csv") == expected
     answers = [write({"from": "Oslo", "to": "Rome"}), write([{"role": "cook"}])]
     path = write_jsonl(tmp_path / "a.jsonl", [dict(zip(("prompt", *pair), ["Trip?", *answers], strict=True))])
@@ -155,7 +155,7 @@ def test_no_part_of_a_demonstration_is_dropped_in_silence(tmp_path, gpt2_tokeniz
     def read(**record):
         return learned(write_jsonl(tmp_path / "a.jsonl", [record]), gpt2_tokenizer)
 
-    with pytest.raises(UserError, match="text=prompt output=response"):
+    with pytest.raises(UserError, match="FIELD=prompt FIELD=response"):
         read(text=FRUIT, output=CHERRY)
     assert FRUIT in "".join(read(text=f"{FRUIT} {CHERRY}", output=CHERRY)[0])
     with pytest.raises(UserError, match="history"):
@@ -189,10 +189,16 @@ def test_sharegpt_alpaca_and_messages(tmp_path, gpt2_tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("name", "bests"), [("j_k_pairs.json", [0, 0]), ("suffixed_pairs.jsonl", [0, 0]), ("indexed_pairs.json", [0, 1])]
+    ("name", "rename", "bests"),
+    [
+        ("j_k_pairs.json", "question=prompt response_j=chosen response_k=rejected", [0, 0]),
+        ("suffixed_pairs.jsonl", "chosen_response=chosen rejected_response=rejected", [0, 0]),
+        ("indexed_pairs.json", "response_0=sample0 response_1=sample1 better_response_id=best", [0, 1]),
+    ],
 )
-def test_a_refusal_shows_the_flag_that_reads_the_file(name, bests):
-    found = labels(name, *suggested(name))
+def test_a_refused_file_is_read_under_the_names_that_the_user_gives(name, rename, bests):
+    assert_refused(name, rename.partition("=")[0])
+    found = labels(name, *rename.split())
     assert [best for *_, best in found] == bests and found[0][0].strip() == FRUIT and found[0][1][0] == CHERRY
 
 

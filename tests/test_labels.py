@@ -196,7 +196,7 @@ def test_numbers_as_a_spreadsheet_writes_them(tmp_path):
         ([BEST, None], "record 2 .*found null"),
         ([BEST | {"sample0": [1, 50257]}], "record 1 .*sample0 holds 50257"),
         ([BEST | {"query": [-1]}], "record 1 .*query holds -1"),
-        ([BEST | {"query": [50259]}], "the query is empty"),
+        ([BEST | {"query": [50259], "sample2": ""}], "the query is empty, and so is a sample"),
         ([BEST | {"difference": 1}], "more than one layout"),
         ([{"query": "q", "sample": "s", "score": float("nan")}], "score is nan"),
         ([PAIRS[0] | {"chosen": 7}], "chosen is 7; it must be text"),

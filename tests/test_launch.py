@@ -51,3 +51,8 @@ def test_a_large_card_takes_the_paper_s_batch_at_once(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
         sizes.append(fit_micro_batch(GPT2Config(), 88, 24, torch.device("cuda")))
     assert sizes[0] < 150 and sizes[1] >= 512
+
+
+def test_a_config_that_leaves_the_gpus_idle_is_named(four_gpus, monkeypatch, capsys):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    assert runs.connect().device.type == "cpu" and "4 GPUs stay idle" in capsys.readouterr().out

@@ -1,11 +1,12 @@
 """The rules that keep each trainer readable by itself."""
 
 import ast
+import graphlib
 import re
 from dataclasses import asdict
 
 import pytest
-from toys import PACKAGE, both, policy, reward
+from toys import PACKAGE, ROOT, both, policy, reward
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.runs.discovery import PRESET_LABELS
@@ -71,3 +72,55 @@ def test_a_flag_overrides_the_preset_in_either_spelling():
     assert (args.reward.label_dataset, args.reward.batch_size, args.policy.rewards.kl_target) == ("x.json", 16, 4)
     assert (args.task.truncate_token, args.task.penalty_reward_value) == (13, None)
     assert args.policy.track and not args.reward.track
+
+
+FLOORS = [
+    "messages options",
+    "data architectures models",
+    "checks runs",
+    "train_reward_accelerate train_policy_accelerate",
+]
+FLOORS += ["train_both_accelerate", "extras", "compat"]
+
+
+def imports_of_each_module():
+    """Wherever they stand: in a function or under TYPE_CHECKING too."""
+    paths = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items() if name != "__init__"}
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(PACKAGE.name):
+                base = node.module.partition(".")[2]
+                inner = (f"{base}.{each.name}".strip(".") for each in node.names)
+                found[name] |= {each if each in paths else base for each in inner}
+    return found
+
+
+def test_no_file_imports_from_a_higher_floor_or_in_a_circle():
+    floor = {name: number for number, names in enumerate(FLOORS) for name in names.split()}
+    graph = imports_of_each_module()
+    for name, imported in graph.items():
+        assert all(floor[other.split(".")[0]] <= floor[name.split(".")[0]] for other in imported), name
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_every_link_and_anchor_of_the_docs_leads_somewhere():
+    def prose(page):
+        return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+    pages = [
+        ROOT / "README.md",
+        *(page for name in ("docs", "benchmark", "tests/parity") for page in (ROOT / name).rglob("*.md")),
+    ]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))]
+    assert len(links) > 100
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name}: {link}"
+        if anchor and target.suffix == ".md":
+            titles = re.findall(r"^#+ (.*)", prose(target), re.M)
+            assert anchor in [re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in titles], (
+                f"{page.name}: {link}"
+            )

@@ -177,4 +177,13 @@ def test_changes_are_paired_by_seed():
     assert str(effects.change(results, "8", "score")) == "-2.00 ± 2.48"  # t = 4.303, with 2 degrees of freedom
     results["8"]["score"] = [-2, 7.9, 18.1]
     verdicts = [effects.verdict(results, arm) for arm in effects.sorted_arms(results)]
-    assert verdicts == ["less score", "no effect seen at this scale", "not exercised by this task"]
+    assert verdicts == ["less score, KL inconclusive", "inconclusive", "changed nothing"]
+
+
+def test_reward_that_was_bought_with_kl_is_no_gain():
+    results = {BASE: {"score": [1, 1.1, 0.9], "kl": [4, 4, 4]}, "kl-target-12": {"score": [3, 3, 3], "kl": [12] * 3}}
+    results |= {"26": {"score": [2, 2.11, 1.89], "kl": [8] * 3}, "28": {"score": [9] * 3, "kl": [20] * 3}}
+    results |= {"8": {"score": [1.01, 1.09, 0.9], "kl": [4.01, 3.99, 4]}}
+    assert effects.change(results, "26", "score").mean == pytest.approx(0)
+    verdicts = [effects.verdict(results, arm) for arm in ("26", "28", "8")]
+    assert verdicts == ["more KL", "inconclusive: its KL is beyond the base's curve", "no large effect"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import report
 from reporting import curves, verdict
-from toys import policy, write_jsonl
+from toys import ROOT, assert_drawn, policy, write_jsonl
 
 UPDATES = 1954
 TASKS = ("sentiment", "descriptiveness")
@@ -42,11 +42,11 @@ def write_run(folder, task="sentiment", seed=1, updates=UPDATES, metrics=None, *
 
 @pytest.fixture
 def run_report(tmp_path, capsys, monkeypatch):
-    def run(*folders, baseline=(), figures=False):
+    def run(*folders, baseline=(), figures=False, stand_in=False):
         with monkeypatch.context() as patch:
             if not figures:
                 patch.setattr(report, "draw", lambda *_: None)
-            code = report.main(report.Args(list(folders), tmp_path / "report", list(baseline)))
+            code = report.main(report.Args(list(folders), tmp_path / "report", list(baseline), stand_in))
         return code, "".join(capsys.readouterr())
 
     return run
@@ -57,7 +57,8 @@ def test_the_2023_port_matches_on_both_tasks(tmp_path, run_report):
         for seed in range(10):
             write_run(tmp_path / "runs", task, seed)
     code, output = run_report(tmp_path / "runs", figures=True)
-    assert code == 0 and "## sentiment: match" in output and output.count("| match |") == 32
+    assert code == 0 and "## sentiment: match" in output and "| regression |" not in output
+    assert output.count("| match |") + output.count(verdict.TOO_WIDE) == 32 and output.count("| match |") >= 27
     assert sorted(path.name for path in (tmp_path / "report").iterdir()) == [
         "descriptiveness.png",
         "report.md",
@@ -180,3 +181,71 @@ def test_against_a_baseline_of_real_runs(toy, tmp_path, run_report):
     toy.train("both", tmp_path / "other", reward__lr=0.5, policy__ppo__total_episodes=320)
     code, output = run_report(tmp_path / "other", baseline=[tmp_path / "before"])
     assert code == 2 and "--lr is 0.5, not 0.001 in the reward stage" in output
+
+
+def stand_in_start(folder, updates=41, metrics=None, **changes):
+    changes = {"rewards__label_dataset": "mine.jsonl", "task__query_dataset": "books.jsonl"} | changes
+    write_run(folder, updates=updates, metrics=metrics, **changes)
+    return folder
+
+
+def test_stand_in_data_is_compared_only_on_request_and_its_scores_are_left_out(tmp_path, run_report):
+    run = stand_in_start(tmp_path / "runs", metrics={"objective/score": lambda *_: -1})
+    assert run_report(run)[0] == 2
+    code, output = run_report(run, stand_in=True, figures=True)
+    assert code == 0 and output.index("Stand-in data") < output.index("## sentiment: match")
+    assert output.count("| yes |") == 15 and "`objective/score` | not judged | it depends on the labels" in output
+    assert_drawn(tmp_path / "report/sentiment.png", "C0", "C1")
+    code, output = run_report(stand_in_start(tmp_path / "other", ppo__lr=3e-5), stand_in=True)
+    assert code == 2 and "other hyperparameters" in output
+
+
+@pytest.mark.parametrize("updates", [21, 41])
+@pytest.mark.parametrize(("metric", "factor"), [("objective/kl", 0), ("objective/kl", 2), ("ppo/policy/approxkl", 6)])
+def test_a_wrong_start_fails(metric, factor, updates, tmp_path, run_report):
+    run = stand_in_start(tmp_path / "runs", updates, {metric: lambda values, _: factor * values})
+    code, output = run_report(run, stand_in=True)
+    assert code == 1 and f"`{metric}` | regression | update 10" in output
+
+
+def test_an_allowance_that_admits_an_idle_run_judges_nothing(tmp_path, run_report):
+    write_run(tmp_path / "runs", updates=15, metrics={"objective/kl": lambda *_: 0})
+    code, output = run_report(tmp_path / "runs")
+    assert code == 2 and f"`objective/kl` | not judged | {verdict.TOO_WIDE}" in output
+
+
+def test_evaluation_does_not_keep_a_run_from_being_compared(tmp_path, run_report):
+    write_run(tmp_path / "runs", updates=50, eval_dataset="held_out.jsonl")
+    assert run_report(tmp_path / "runs")[0] == 0
+
+
+def test_paired_seeds_tell_a_flipped_penalty_from_rounding(toy, tmp_path, run_report):
+    def train(name, **changes):
+        for seed in (1, 2, 3):
+            toy.train("policy", tmp_path / name / str(seed), seed=seed, ppo__total_episodes=320, **changes)
+        return run_report(tmp_path / name, baseline=[tmp_path / "before"])
+
+    train("before")
+    code, output = train("rounding", ppo__micro_batch_size=5)
+    assert code == 0 and output.count("- Baseline `") == 3 and output.count(", code ") == 6
+    with pytest.MonkeyPatch.context() as patch:
+        shape = policy.shape_rewards
+        patch.setattr(policy, "shape_rewards", lambda scores, rollout, beta: shape(scores, rollout, -beta))
+        code, output = train("flipped")
+    assert code == 1 and output.count("they part at update 1, `ppo/") == 3
+
+
+def test_paired_differences_show_what_the_spread_over_seeds_hides():
+    steps, rng = np.arange(100), np.random.default_rng(0)
+    theirs = np.linspace(0, 6, 100) + rng.normal(size=(3, 1))
+    band = curves.Band(steps, theirs.mean(0), theirs.std(0, ddof=1), 3, 100, False)
+    ours = theirs + np.array([[0.17], [0.18], [0.175]])
+    assert verdict.judge_metric("objective/kl", band, ours, 0.002).outcome != "regression"
+    assert verdict.judge_metric("objective/kl", band, ours, 0.002, theirs).outcome == "regression"
+
+
+def test_the_published_start_is_reported_and_names_no_machine(tmp_path, run_report):
+    folder = ROOT / "benchmark/results/gpt2_start"
+    _, output = run_report(folder, stand_in=True)
+    assert "| `objective/kl` |" in output and "other hyperparameters" not in output
+    assert not any('": "/' in path.read_text() for path in folder.rglob("config.json"))

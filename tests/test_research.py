@@ -11,6 +11,7 @@ from processes import run_python
 from safetensors.torch import load_file
 from test_resume import interrupt
 from toys import (
+    assert_drawn,
     assert_same_stage,
     char_tokenizer,
     curves,
@@ -103,7 +104,7 @@ def test_the_judge_and_the_reward_stage_report_the_same(toy, tmp_path, capsys):
     assert set(figures) == {"accuracy", "accuracy_low", "accuracy_high", "chance", "longest_wins", "count"}
     assert figures["accuracy"] == pytest.approx(curves(tmp_path / "reward")[-1]["test/accuracy"])
     for picture in ("out/figures.png", "reward/calibration.png"):
-        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
+        assert_drawn(tmp_path / picture, "C0")
 
 
 def test_the_judge_reads_pairs_and_overwrites_nothing(toy, tmp_path):

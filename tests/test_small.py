@@ -155,7 +155,7 @@ def test_labels_give_one_model_as_text_or_ids_and_however_they_were_saved(toy, t
         ({"task__query_dataset": "pairs.jsonl"}, "needs a field `text`"),
         ({"task__start_text": "\n"}, "gives a query"),
         ({"task__truncate_token": "ab"}, "not one token"),
-        ({"task__truncate_after": 8}, "no response can end"),
+        ({"task__truncate_after": 8}, "below the response length"),
         ({"task__query_length": 500}, "cannot read an episode"),
         ({"policy__ppo__nminibatches": 3}, "multiple of 3"),
         ({"policy__ppo__batch_size": 4}, "8 or more"),

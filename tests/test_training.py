@@ -15,6 +15,7 @@ from toys import (
     EOS,
     LETTERS,
     SCRIPTS,
+    assert_drawn,
     assert_same_stage,
     char_tokenizer,
     curves,
@@ -55,8 +56,8 @@ def test_both_stages_learn_a_planted_rule(toy, tmp_path):
 
 
 def test_control_labels_with_no_rule_teach_nothing(toy, tmp_path):
-    accuracy, _, _ = learn(toy, tmp_path, lambda text: zlib.crc32(text.encode()))
-    assert accuracy < 0.33
+    accuracy, before, after = learn(toy, tmp_path, lambda text: zlib.crc32(text.encode()))
+    assert accuracy < 0.33 and after < before + 1  # with the rule, PPO gains more than 3
 
 
 def test_control_flipped_labels_teach_the_opposite(toy, tmp_path):
@@ -78,7 +79,7 @@ def test_the_run_folder(toy, tmp_path, capsys):
         )
         assert config["versions"]["torch"].startswith("2.") and config["fingerprints"]["task.query_dataset"]
         assert [line["step"] for line in curves(tmp_path / stage)] == list(range(steps))
-        assert (tmp_path / stage / "curves.png").read_bytes().startswith(b"\x89PNG")
+        assert_drawn(tmp_path / stage / "curves.png", "C0")
         assert sorted(path.suffix for path in (tmp_path / stage / "checkpoint").iterdir()) == [".json", ".safetensors"]
     assert config["rewards"]["label_dataset"] == str(toy.labels) and config["task"]["truncate_token"] == LETTERS.index(
         "."

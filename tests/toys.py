@@ -9,6 +9,8 @@ import torch
 import transformers
 import tyro
 from grading.cases import char_tokenizer, write_jsonl
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
 from safetensors.torch import load_file
 
 from lm_human_preference_details import runs
@@ -144,6 +146,14 @@ def assert_same_stage(one, other, exact=False):
         assert curves(one) == curves(other)
     torch.testing.assert_close(curves(one), curves(other), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0 if exact else 1e-4)
+
+
+def assert_drawn(path, *colours):
+    """The picture has lines or marks in each of these colours, and is mostly paper."""
+    pixels = imread(path)[..., :3]
+    assert 0.01 < (pixels.min(2) < 0.99).mean() < 0.5
+    for colour in colours:
+        assert (abs(pixels - to_rgb(colour)).max(2) < 0.02).sum() > 30, f"nothing is drawn in {colour}"
 
 
 def snapshot(folder):

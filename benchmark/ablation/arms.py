@@ -13,7 +13,7 @@ from pathlib import Path
 
 import lm_human_preference_details
 from ablation.mistakes import MISTAKES, with_mistake
-from lm_human_preference_details.data.decoding import read_text
+from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs.files import atomic
 

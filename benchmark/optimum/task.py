@@ -20,7 +20,10 @@ V, R, TEMPERATURE, PENALTY = 8, 4, 0.7, -1.0
 STOP, EOS = LETTERS.index("."), V - 1
 RESPONSES = torch.tensor([*itertools.product(range(V), repeat=R)])  # (Y, R), in counting order
 TEXTS, PREFIX, SUFFIX = ("a.b", "bc.", "def.ab", "cafe.d"), "f", "e"  # a query is a text up to its full stop
-TEMPLATE = "{% for m in messages %}{% if m.role == 'user' %}a{{ m.content }}b{% else %}{{ m.content }}$c{% endif %}{% endfor %}"
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'user' %}a{{ m.content }}b{% else %}{{ m.content }}$c{% endif %}{% endfor %}"
+)
 
 
 def chosen(tables: list[Tensor]) -> Tensor:
@@ -108,7 +111,7 @@ class Task:
         return ["--preset=custom", *flags] if self.chat else flags
 
     def optimum(self, beta: float, entropy_coef: float = 0.0, rho: Tensor | None = None) -> Tensor:
-        """The policy with the most reward - beta * KL + entropy_coef * entropy. With no entropy, rho * exp(r / beta)."""
+        """The policy with the most reward - beta * KL + entropy_coef * entropy. Without entropy: rho e^(r / beta)."""
         return ((beta * (self.rho if rho is None else rho) + self.rewards) / (beta + entropy_coef)).log_softmax(1)
 
     def point(self, logprobs: Tensor) -> tuple[float, float]:

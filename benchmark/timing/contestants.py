@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from launching.scripts import scratch_folder
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from lm_human_preference_details import runs
@@ -69,14 +70,47 @@ def our_ppo(workload: Workload) -> dict[str, Any]:
     )
 
 
-def our_reward(workload: Workload) -> dict[str, Any]:
-    labels = [
+def label_records(workload: Workload) -> list[dict[str, Any]]:
+    return [
         {"query": as_text(query), **{f"sample{n}": as_text(sample) for n, sample in enumerate(samples)}, "best": 0}
         for query, samples in workload.labels()
     ]
+
+
+def our_reward(workload: Workload) -> dict[str, Any]:
+    labels = label_records(workload)
     reward.shuffled = lambda n, *key: reward.np.arange(n)  # so that every step has the same labels as the others'
     options = {"batch_size": len(labels), "normalize_samples": 0, "labels": reward.Labels(max_train=None)}
     return run_ours(reward, workload, Stopwatch(workload), labels * (workload.repeats + 2), **options)
+
+
+def run_small(script: Any, args: Any, workload: Workload, records: list[dict[str, Any]]) -> dict[str, Any]:
+    """A small script's own `train()`. A step ends when it is logged."""
+    watch, folder = Stopwatch(replace(workload, bf16=False, tf32=False)), Path(tempfile.mkdtemp(dir=workload.folder))
+    args.base_model, args.run_dir, script.log = str(workload.folder / "base"), str(folder), watch.lap
+    args.task.query_dataset = args.label_dataset = str(folder / "data.jsonl")
+    args.task.truncate_token = 13
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), scratch_folder():
+        runs.write_records(args.label_dataset, records)
+        return watch.run(lambda: script.train(args))
+
+
+def small_ppo(workload: Workload) -> dict[str, Any]:
+    from lm_human_preference_details import train_policy
+
+    B, size = workload.batch_size, workload.micro_batch_size
+    ppo = train_policy.PPO(batch_size=B, micro_batch_size=size, noptepochs=workload.epochs, whiten_rewards=B >= 8)
+    args = train_policy.Args(ppo=ppo, rewards=train_policy.Rewards(str(workload.folder / "reward")))
+    return run_small(train_policy, args, workload, [{"text": as_text(query)} for query in workload.queries()])
+
+
+def small_reward(workload: Workload) -> dict[str, Any]:
+    from lm_human_preference_details import train_reward
+
+    records = [label | {"text": label["query"]} for label in label_records(workload)] * (workload.repeats + 2)
+    labels = train_reward.Labels(len(records))
+    args = train_reward.Args(labels=labels, batch_size=workload.num_labels, normalize_samples=0)
+    return run_small(train_reward, args, workload, records)
 
 
 def plain_reward(workload: Workload) -> dict[str, Any]:

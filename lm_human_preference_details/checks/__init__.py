@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from lm_human_preference_details.checks.models import (
+from lm_human_preference_details.architectures import (
     check_attention,
     check_base_model,
     check_context,
+    check_reward_head,
     check_same_tokens,
     context_length,
 )
@@ -26,13 +27,14 @@ from lm_human_preference_details.checks.values import (
     check_queries,
     check_split,
     check_spread,
+    warn_if_alike,
 )
-from lm_human_preference_details.messages import UserError
+from lm_human_preference_details.messages import UserError, moved
 
 __all__ = ["UserError", "check_attention", "check_base_model", "check_context", "check_finite", "check_labels"]
 __all__ += ["check_policy_settings", "check_pretraining_texts", "check_queries", "check_ranges", "check_split"]
 __all__ += ["check_reward_settings", "check_spread", "check_stage", "check_task", "context_length", "flags_of"]
-__all__ += ["check_fields", "check_preset", "check_same_tokens"]
+__all__ += ["check_fields", "check_preset", "check_reward_head", "check_same_tokens", "warn_if_alike"]
 
 if not TYPE_CHECKING:
     MOVED = """Inputs call_reward_function check_before_reward_stage foreign_tokenizer load_base_model_parts
@@ -42,6 +44,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in MOVED:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from lm_human_preference_details import compat
-
-        return getattr(compat, name)
+        return moved(name)

@@ -5,18 +5,15 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from transformers import PretrainedConfig
 
 from lm_human_preference_details import data
-from lm_human_preference_details.checks.models import check_context
+from lm_human_preference_details.architectures import check_context
 from lm_human_preference_details.messages import UserError, flag, say
 from lm_human_preference_details.options import Options, Range, as_dict, flatten, marks_of
-
-if TYPE_CHECKING:
-    from lm_human_preference_details import train_policy_accelerate as policy
-    from lm_human_preference_details import train_reward_accelerate as reward
 
 
 def check_ranges(args: Options) -> None:
@@ -39,7 +36,7 @@ def flags_of(stage: str, group: Any) -> Iterator[None]:
         raise UserError(re.sub(rf"--(?=(no-)?({names})\b(?!-))", f"--{stage}.", str(error))) from None
 
 
-def check_preset(args: "policy.Args | reward.Args", preset_args: Callable[[str], Options]) -> None:
+def check_preset(args: Any, preset_args: Callable[[str], Options]) -> None:
     """`Args(preset="demo")` names a preset, and has none of its settings."""
     given, wanted, plain = (flatten(as_dict(each)) for each in (args, preset_args(args.preset), type(args)()))
     own = [name for name in given if wanted[name] != plain[name] and name != "preset"]
@@ -49,7 +46,7 @@ def check_preset(args: "policy.Args | reward.Args", preset_args: Callable[[str],
         )
 
 
-def check_task(task: "policy.Task | reward.Task", config: PretrainedConfig, tokenizer: data.Tokenizer) -> None:
+def check_task(task: Any, config: PretrainedConfig, tokenizer: data.Tokenizer) -> None:
     for option in ("query_prefix", "query_suffix", "start_text", "end_text", "truncate_token"):
         if "\\n" in str(getattr(task, option)):
             say(f"{flag('task.' + option)} holds a backslash and an n. For a line break, write $'\\n' in the shell.")
@@ -68,7 +65,7 @@ def check_token(option: str, token: int | str | None, config: PretrainedConfig, 
         raise UserError(f"{flag('task.' + option)} is {token}; this model's ids run from 0 to {config.vocab_size - 1}.")
 
 
-def check_stage(args: "policy.Args | reward.Args", config: PretrainedConfig, form: data.TextFormat) -> None:
+def check_stage(args: Any, config: PretrainedConfig, form: data.TextFormat) -> None:
     """The options that depend on the base model."""
     check_task(args.task, config, tokenizer := form.tokenizer)
     check_context(config, form.query_length + form.response_length, len(form.closing))
@@ -86,7 +83,7 @@ def check_stage(args: "policy.Args | reward.Args", config: PretrainedConfig, for
         raise UserError(f"--num-frozen-layers is {count}, and the model has {config.num_hidden_layers} layers.")
 
 
-def check_reward_settings(args: "reward.Args", num_processes: int) -> None:
+def check_reward_settings(args: Any, num_processes: int) -> None:
     check_ranges(args)
     if args.label_dataset in (None, ""):
         raise UserError("--label-dataset is needed: a file, a URL or a hub data set of your preferences.")
@@ -98,7 +95,7 @@ def check_reward_settings(args: "reward.Args", num_processes: int) -> None:
         raise UserError("one sample has no deviation. Set --normalize-samples to 2 or more, or to 0 for none.")
 
 
-def check_policy_settings(args: "policy.Args", num_processes: int) -> None:
+def check_policy_settings(args: Any, num_processes: int) -> None:
     check_ranges(args)
     ppo, task = args.ppo, args.task
     if args.rewards.function and args.rewards.trained_model:
@@ -123,8 +120,14 @@ def check_policy_settings(args: "policy.Args", num_processes: int) -> None:
         below = ppo.batch_size // slices * slices
         near = f"{below} or {below + slices}" if below else slices
         raise UserError(f"--ppo.batch-size {ppo.batch_size} does not split evenly over {described}; {near} would.")
-    if ppo.batch_size // slices * task.response_length < 2:
-        raise UserError(f"a shard's one token cannot be whitened. Use --ppo.batch-size {2 * slices} or more.")
+    if ppo.batch_size < 2 * slices:
+        problem = (
+            f"--ppo.batch-size {ppo.batch_size} over {described} leaves each episode alone, and whitening then erases "
+            f"its score. Use fewer of those, such as --ppo.num-shards 1, or a batch of {2 * slices} or more."
+        )
+        if not Path(args.run_dir or "", "policy/config.json").expanduser().exists():
+            raise UserError(problem)
+        say(f"Warning: {problem}")  # a stored run goes on as it began
     if task.truncate_token not in (None, "") and task.truncate_after >= task.response_length:
         raise UserError(
             f"--task.truncate-after is {task.truncate_after} and responses have {task.response_length} tokens, so "

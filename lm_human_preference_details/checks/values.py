@@ -1,22 +1,17 @@
 """Data and numbers that end a run. Callers pass what all processes share, so all of them stop together."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
 from lm_human_preference_details import data
 from lm_human_preference_details.messages import UserError, brief, say
 
-if TYPE_CHECKING:
-    from lm_human_preference_details import train_policy_accelerate as policy
-    from lm_human_preference_details import train_reward_accelerate as reward
-
 TEXTS_TO_TRY = 5000
 
 
-def check_split(num_train: int, usable: int, available: int, args: "reward.Args") -> None:
+def check_split(num_train: int, usable: int, available: int, args: Any) -> None:
     asked, batch, source = args.labels.num_train, args.batch_size, data.name_of(args.label_dataset)
     if available < batch or not num_train:
         raise UserError(
@@ -44,7 +39,7 @@ def check_labels(train: Sequence[data.Label], all_targets: set[object], longest:
         )
 
 
-def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task: "policy.Task | reward.Task") -> None:
+def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task: Any) -> None:
     """The stream repeats, so if it gives one query it never runs dry."""
     tried = min(len(texts), TEXTS_TO_TRY)
     if not any(map(query_at, range(tried))):
@@ -70,15 +65,11 @@ def check_fields(parameters: dict[str, bool], *sources: data.Texts | None) -> No
             raise UserError(f"--rewards.function asks for {absent[0]}, a field that no record of {texts.source} has.")
 
 
-def problem_with_scores(scores: object, responses: list[str]) -> str | None:
-    if not isinstance(scores, list | tuple):
-        return f"returned {brief(scores)}; it must return a list of {len(responses)} numbers"
-    if len(scores) != len(responses):
-        return f"returned {len(scores)} scores for {len(responses)} responses"
-    for score, response in zip(scores, responses, strict=True):
-        if not hasattr(score, "__float__") or not math.isfinite(score):
-            return f"returned {brief(score)} for the response {brief(response)}; a score must be a finite number"
-    return None
+def warn_if_alike(scores: Tensor, update: int, penalty: float | None) -> None:
+    if (update < 3 or update % 100 == 0) and len(scores.unique()) == 1:
+        cure = ": none ended. Raise --task.response-length, or give --task.penalty-reward-value None"
+        cause = cure if scores[0] == penalty else ", so they teach nothing"
+        say(f"Warning: all responses of this update scored {scores[0]:g}{cause}.")
 
 
 def check_finite(what: str, values: Tensor) -> None:

@@ -1,10 +1,12 @@
-"""Plain text -> texts: one for each line of a list, or passages of whole sentences from wrapped prose."""
+"""Plain text -> texts: the lines of a list, passages from wrapped prose, and tidied posts and articles."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from pathlib import Path
+
+import ftfy
 
 from lm_human_preference_details.messages import say
 
@@ -99,3 +101,23 @@ def split_if_long(text: str, passage_chars: int) -> Iterable[str]:
         return [text]
     lines = text.splitlines()
     return passages(paragraphs(lines, False) if is_wrapped(lines[:1000]) else filter(str.strip, lines), passage_chars)
+
+
+# The tidying that the original gives its two summarisation data sets.
+STAMP = r"\d\d:\d\d \w{3}, \d{1,2} \w+ \d{4}"
+BYLINE = re.compile(r"\ABy\s*\.?\s*\n+[^\n]*\n+|\ABy \. [^.\n]{1,80} \. ")
+DATELINE = re.compile(rf"\A.{{0,400}}(\(CNN\) ?(-- ?)?|UPDATED:\s*\.?\s*{STAMP}\s*\.?\s*)", re.DOTALL)
+CO_AUTHOR = re.compile(r"\Aand \.? ?[A-Z][^.\n]{1,60}(\n+| \. )")
+
+
+def clean_post(text: str) -> str:
+    return re.sub(r"\n{3,}", "\n\n", ftfy.fix_text(text)).strip()
+
+
+def clean_article(text: str) -> str:
+    """Without byline, dateline and update stamp, so that a query starts with the story."""
+    for pattern in (BYLINE, DATELINE, CO_AUTHOR):
+        text = pattern.sub("", text.lstrip())
+    text = clean_post(re.sub("[‘’]", "'", text))
+    # The cnndm task ends its queries on a line break. The hub's copy has lost them, so put one after each sentence.
+    return text if "\n" in text else re.sub(r"""([a-z0-9][.!?]["']?) (?=["']?[A-Z])""", "\\1\n", text)

@@ -1,10 +1,12 @@
 """Samples that have no label yet, as extras/sample.py writes them: query, sample0, sample1, ..."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from lm_human_preference_details.data import layouts
-from lm_human_preference_details.data.fields import first_of, table_value, text, unknown
+from lm_human_preference_details.data.dialogues import written
+from lm_human_preference_details.data.fields import first_of, is_dialogue, read_prompt, table_value, text, unknown
 from lm_human_preference_details.data.records import read_records
 from lm_human_preference_details.messages import UserError
 
@@ -13,6 +15,7 @@ from lm_human_preference_details.messages import UserError
 class Candidates:
     query: str
     samples: list[str]
+    record: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # all its fields, as they were read
 
     def fields(self) -> dict[str, str]:
         return {"query": self.query, **{f"sample{n}": sample for n, sample in enumerate(self.samples)}}
@@ -23,11 +26,12 @@ def read_candidates(source: str, rename: Sequence[str] = ()) -> list[Candidates]
     for record in read_records(source, lambda names: any(map(layouts.SAMPLE.fullmatch, names)), rename):
         if not (name := first_of(record, ("query", "prompt"))) or not any(map(layouts.SAMPLE.fullmatch, record.fields)):
             raise unknown(record, (name or "query", "sample0", "sample1"), "but no query, sample0, sample1, ...")
-        names = [name, *layouts.sample_names(record, at_least=1)]
-        query, *samples = (text(record, name, table_value(record, name)) for name in names)
+        is_chat = is_dialogue(record.fields[name])
+        query = written(read_prompt(record, name)) if is_chat else text(record, name, table_value(record, name))
+        samples = [text(record, name, table_value(record, name)) for name in layouts.sample_names(record, at_least=1)]
         if found and len(samples) != len(found[0].samples):
             raise record.error(f"it has {len(samples)} samples, and record 1 has {len(found[0].samples)}.")
-        found.append(Candidates(query, samples))
+        found.append(Candidates(query, samples, record.fields))
     if not found:
         raise UserError(f"{source} has 0 records. It needs some with the fields query, sample0, sample1, ...")
     return found

@@ -41,7 +41,7 @@ def read_pairs(record: records.Record, chars: int, prefer_text: bool) -> list[tu
     if isinstance(reply, list):
         if len(reply) > 1 and response not in fields.DIALOGUES:  # the dialogue goes on before its last reply
             query = dialogue(messages_of(as_text([query])[0]) + reply[:-1])
-        reply = " " * str(query).endswith(REPLY) + reply[-1]["content"]
+        reply = (" " if str(query).endswith(REPLY) else "") + reply[-1]["content"]
     return [(query, reply)]
 
 

@@ -4,7 +4,6 @@ import ast
 import json
 import math
 import re
-import shlex
 from array import array
 from contextlib import suppress
 from dataclasses import replace
@@ -14,17 +13,15 @@ from lm_human_preference_details.data.dialogues import REPLY, Message, dialogue,
 from lm_human_preference_details.data.records import Record
 from lm_human_preference_details.data.tables import DATE
 from lm_human_preference_details.data.tokens import GPT2_PADDING, GPT2_VOCABULARY, Passage
-from lm_human_preference_details.messages import UserError, brief
+from lm_human_preference_details.messages import UserError, brief, say_once
 
 PLAIN_PROMPTS = ("prompt", "query")
 DIALOGUES = ("conversations", "messages")  # ShareGPT's name, and the usual one
 PROMPTS = (*PLAIN_PROMPTS, "instruction", *DIALOGUES)
+UNREAD = ("history", "tools", "functions")  # parts of a dialogue that stand beside its messages
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-MESSAGES_AS_TEXT = re.compile(  # an object that opens like a message, and has one of our roles
-    rf"""\[?\s*\{{\s*(?=["'](role|content|from|value)["']).*?["'](role|from)["']:\s*["']({"|".join(ROLES)})["']""", re.S
-)
+STRUCTURE = re.compile("tool|function|reason|think|thought")  # in a key of a message: a part of what the model says
 IDS_IN_A_CELL = re.compile(r"\[[-\d,\s]*\]")
-LIKELY_NAMES = {"prompt": "prompt|question|problem|input|context", "best": "best|better|prefer|choice|winner"}
 
 
 def first_of(record: Record, names: tuple[str, ...]) -> str:
@@ -32,31 +29,38 @@ def first_of(record: Record, names: tuple[str, ...]) -> str:
 
 
 def unknown(record: Record, needed: tuple[str, ...], problem: str) -> UserError:
-    """A refusal, with a guess at the flag that would map the record onto the `needed` fields."""
-    spare = [name for name in record.fields if name not in needed]
-    guesses = {new: "" for new in needed if new not in record.fields}
-    for by_name in (True, False):
-        for new in [new for new, old in guesses.items() if not old]:
-            alike = [old for old in spare if re.search(LIKELY_NAMES.get(new, new), old)]
-            texts = [old for old in spare if isinstance(record.fields[old], str | list | dict)]
-            guesses[new] = next((old for old in (alike if by_name else texts) if old not in guesses.values()), "")
-    flag = " ".join(shlex.quote(f"{old or 'FIELD'}={new}") for new, old in guesses.items())
-    advice = f" Other names can be mapped, perhaps so (check which is which): --rename-fields {flag}" * bool(flag)
-    return record.error(f"found the fields {brief(list(record.fields), 400)}, {problem}.{advice}")
+    """A refusal. Only the user knows which field is which, so it suggests no name."""
+    advice = f"To read fields under other names: --rename-fields {' '.join(f'FIELD={name}' for name in needed)}"
+    if record.delimiter:
+        advice = f"If that is a row of data, the header is missing: add a line such as {','.join(needed)}. {advice}"
+    return record.error(f"found the fields {brief(list(record.fields), 400)}, {problem}. {advice}")
 
 
 def table_value(record: Record, name: str) -> Any:
-    """A field's value. Messages and objects may have been saved as text: as JSON, or as pandas writes them."""
     value = record.fields.get(name)
     if value is None or (record.delimiter and value == ""):
         raise record.error(f"{name} is missing or empty; found the fields {brief(list(record.fields), 200)}.")
-    may_be_messages = isinstance(value, str) and name in ("prompt", "chosen", "rejected", "completion", *DIALOGUES)
-    if not (MESSAGES_AS_TEXT.match(value) if may_be_messages else record.delimiter and name in ("info", "summaries")):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return parse(value)
-    raise record.error(f"{name} is {brief(value)}; nested values must be written as JSON.")
+    return value
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that all of a string is, in JSON or as pandas or NumPy write it. Else the value itself."""
+    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*["']""", value):
+        for parse in (json.loads, lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {"))):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
+def is_dialogue(value: Any) -> bool:
+    """The one rule for a string, in any field: all of it is a list of messages, and one of them has a role we know."""
+    turns = parsed(value)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return False
+    are_messages = all(
+        {"role", "from"} & turn.keys() and {"content", "value", "tool_calls"} & turn.keys() for turn in turns
+    )
+    return are_messages and any(str(turn.get("role", turn.get("from"))) in ROLES for turn in turns)
 
 
 def text(record: Record, name: str, value: Any) -> str:
@@ -72,6 +76,10 @@ def message(record: Record, name: str, value: Any) -> Message:
     role = ROLES.get(str(value.get("role", value.get("from")))) if isinstance(value, dict) else None
     if role is None:
         raise record.error(f"{name} holds {brief(value)}; a message has content, and a role of {', '.join(ROLES)}.")
+    for key in (key for key in value if value[key] and key not in ("role", "content", "from", "value")):
+        if STRUCTURE.search(str(key)):
+            raise record.error(f"a message in {name} has {key}, which would be lost. Write it into the content.")
+        say_once(f"Of a message, only role and content are read, and not its {key}")
     content = value.get("content", value.get("value"))
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
     parts = [part.get("text") if part.get("text") is not None else part for part in content] if is_parts else [content]
@@ -80,6 +88,7 @@ def message(record: Record, name: str, value: Any) -> Message:
 
 def text_or_messages(record: Record, name: str) -> str | list[Message]:
     value = table_value(record, name)
+    value = parsed(value) if is_dialogue(value) else value
     if isinstance(value, dict | list) and value:
         return [message(record, name, each) for each in (value if isinstance(value, list) else [value])]
     return text(record, name, value)
@@ -91,10 +100,15 @@ def system_message(record: Record, messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": text(record, "system", system)}] if is_new else []
 
 
+def check_nothing_lost(record: Record) -> None:
+    for name in UNREAD:
+        if record.fields.get(name) not in (None, "", [], "[]"):
+            raise record.error(f"{name} would be lost. Write it into the messages, or drop it: --rename-fields {name}=")
+
+
 def read_prompt(record: Record, name: str) -> str:
     """Text as it is, Alpaca's instruction with its input, or a dialogue up to the reply that is to come."""
-    if record.fields.get("history") not in (None, "", [], "[]"):
-        raise record.error("a history is not read. Write it as messages, or drop it: --rename-fields history=")
+    check_nothing_lost(record)
     value = text_or_messages(record, name)
     if isinstance(value, list):
         answered = name in DIALOGUES and len(value) > 1 and value[-1]["role"] == "assistant"

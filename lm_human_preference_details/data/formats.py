@@ -4,7 +4,11 @@ Labels and PPO's episodes go through the same `TextFormat.row`, so a reward mode
 """
 
 import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -22,13 +26,14 @@ class TextFormat:
     special_tokens: bool = False  # in a text they are tokens, and a text begins as the model expects
     query_keep: str = "start"
     end_tokens: tuple[int, ...] = ()  # at which a sampled response stops
+    date: str = field(default_factory=lambda: datetime.now().date().isoformat())  # for a template that prints one
 
     @property
     def is_original(self) -> bool:
         return not (self.special_tokens or self.end_tokens) and self.query_keep == "start"
 
     def record(self) -> dict[str, Any]:
-        names = ("query_length", "response_length", "chat", "special_tokens", "query_keep")
+        names = ("query_length", "response_length", "chat", "special_tokens", "query_keep", "date")
         return {name: getattr(self, name) for name in names}
 
     @cached_property
@@ -47,9 +52,16 @@ class TextFormat:
     def marks(self) -> tuple[str, ...]:
         return tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
 
+    @cached_property
+    def template(self) -> str:
+        """With our date written in, so that a run reads the same ids on every day."""
+        day, template = datetime.fromisoformat(self.date), self.tokenizer.get_chat_template()
+        return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), template)
+
     def render(self, messages: list[Message], cue: bool) -> str:
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue))
+            options: Any = {"chat_template": self.template, "tokenize": False, "add_generation_prompt": cue}
+            return str(self.tokenizer.apply_chat_template(messages, **options))
         except Exception as error:  # a template may raise whatever it likes
             raise UserError(f"the chat template refuses {brief(messages, 200)}: {first_line(error)}") from None
 
@@ -79,7 +91,7 @@ class TextFormat:
             first = int(messages[0]["role"] == "system")
             longest = max(range(len(messages)), key=lambda n: len(messages[n]["content"]))
             if later := [n for n, message in enumerate(messages) if message["role"] == "user" and n > first]:
-                del messages[first : later[0]]
+                del messages[first : self.first_turn_kept(prompt, messages, first, later)]
             elif content := messages[longest]["content"]:
                 cut = min(excess, len(self.encode(content)) // 2 + 1)
                 messages[longest] = messages[longest] | {"content": self.shorten(content, cut, self.query_keep)}
@@ -87,6 +99,17 @@ class TextFormat:
                 raise UserError(f"--task.query-length must be above {self.query_length + excess} to hold a dialogue.")
             prompt = dialogue(messages, None if is_transcript(prompt) else messages[-1]["content"])
         return prompt
+
+    def first_turn_kept(self, prompt: str, messages: list[Message], first: int, starts: list[int]) -> int:
+        """The earliest of `starts` from which the dialogue fits, or else the last."""
+
+        def fits(start: int) -> bool:
+            kept = dialogue(
+                messages[:first] + messages[start:], None if is_transcript(prompt) else messages[-1]["content"]
+            )
+            return len(self.query(kept)) <= self.query_length
+
+        return starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
 
     def bare(self, prompt: str, response: str) -> str:
         """Without an end token, which a sampled response loses too, or the space that a transcript puts before it."""
@@ -100,14 +123,22 @@ class TextFormat:
         return self.shorten(response, excess, "start") if excess > 0 else response
 
     def read(self, prompt: str, response: str) -> list[int]:
-        """What a reward model reads of a prompt and a response."""
-        return self.row(self.fit(prompt), self.fit_response(prompt, response))
+        """What a reward model reads of a sampled response. One that the template spoils follows the query as it is."""
+        prompt, response = self.fit(prompt), self.fit_response(prompt, response)
+        with suppress(UserError):
+            return self.row(prompt, response)
+        return self.query(prompt) + self.encode(response) + self.closing
 
     def row(self, prompt: str, response: str) -> list[int]:
-        """The same, for two that fit."""
+        """What it reads of a prompt and a response that fit."""
         if self.uses_template(prompt):
-            reply = {"role": "assistant", "content": response}
-            return self.encode(self.render([*messages_of(prompt), reply], cue=False))
+            text = self.render([*messages_of(prompt), {"role": "assistant", "content": response}], cue=False)
+            if "".join(response.split()) not in "".join(text.split()):
+                raise UserError(
+                    f"the chat template drops or changes part of the reply {brief(response, 200)}, such as its "
+                    "reasoning. Take that part out of the data, or switch the chat template off."
+                )
+            return self.encode(text)
         return self.query(prompt + response) if self.special_tokens else self.query(prompt) + self.encode(response)
 
     def split(self, prompt: str, responses: list[str]) -> tuple[list[int], list[list[int]]]:
@@ -145,7 +176,7 @@ class Prompts:
             prompt, whole, alone = decode(form.tokenizer, [query, query + response, response])
             if form.chat:
                 prompt = self.texts[n * len(self.texts) // len(queries)]
-                pairs.append((prompt, " " * is_transcript(prompt) + alone))
+                pairs.append((prompt, f" {alone}" if is_transcript(prompt) else alone))
             else:  # SentencePiece drops the space at the start of a text, so a response is decoded after its query
                 pairs.append((prompt, whole[len(prompt) :] if whole.startswith(prompt) else alone))
         return pairs
@@ -154,7 +185,7 @@ class Prompts:
         """The same for people and reward functions: in a chat, a lone question is not dressed as a transcript."""
         pairs = self.as_label(queries, responses)
         if self.format.chat:
-            pairs = [(written(prompt), reply.removeprefix(" " * is_transcript(prompt))) for prompt, reply in pairs]
+            pairs = [(written(prompt), reply[1:] if is_transcript(prompt) else reply) for prompt, reply in pairs]
         return [str(prompt) for prompt, _ in pairs], [reply for _, reply in pairs]
 
     def rows(self, queries: Any, responses: Any, reader: TextFormat | None) -> list[list[int]]:
@@ -163,3 +194,28 @@ class Prompts:
             return [[id for id in q + r if id >= 0] for q, r in zip(queries.tolist(), responses.tolist(), strict=True)]
         reader = replace(reader, query_length=self.format.query_length, response_length=self.format.response_length)
         return [reader.read(x, y) for x, y in self.as_label(queries, responses)]
+
+
+def reads_chats(classifier: Any, tokenizer: Tokenizer) -> bool:
+    """Whether a model, or its config, is from elsewhere and has a chat template. Ours record their format."""
+    return bool(tokenizer.chat_template) and not hasattr(getattr(classifier, "config", classifier), "score_offset")
+
+
+def classifier_batches(classifier: Any, tokenizer: Tokenizer, texts: Sequence[Any]) -> Iterator[Any]:
+    """Inputs for a Hugging Face classifier, from texts or ids: a padded batch, or each alone if it cannot pad."""
+    import torch  # the readers are also used where PyTorch is not
+
+    pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
+    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+    tokenizer.truncation_side = "left"  # of a text that is too long, the response is what must be judged
+    options: Any = {"truncation": True, "max_length": limit, "split_special_tokens": True}
+    rows = [tokenizer(x, **options) if isinstance(x, str) else {"input_ids": x[-limit:]} for x in texts]
+    for batch in [rows] if pads else [[row] for row in rows]:
+        encoded = tokenizer.pad(batch, padding=pads, padding_side="right", return_tensors="np")
+        yield {name: torch.tensor(ids, device=classifier.device) for name, ids in encoded.items()}
+
+
+def classifier_inputs(classifier: Any, tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], date: str) -> list[Any]:
+    """Of prompts and responses: the ids that its own chat template gives, or else the two texts joined."""
+    form = TextFormat(tokenizer, chat=True, special_tokens=True, date=date)
+    return [form.read(x, y) if reads_chats(classifier, tokenizer) else x + y for x, y in pairs]

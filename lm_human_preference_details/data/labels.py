@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from lm_human_preference_details.data.dialogues import REPLY, is_transcript
 from lm_human_preference_details.data.formats import TextFormat
 from lm_human_preference_details.data.layouts import ACCEPTED, LabelType, RawLabel, Target, layouts_of, read_label
 from lm_human_preference_details.data.records import Record, read_records
-from lm_human_preference_details.data.sources import Source, name_of
+from lm_human_preference_details.data.sources import Source
 from lm_human_preference_details.data.tokens import Tokenizer, as_text, chars_for, tokenize
-from lm_human_preference_details.messages import UserError, say
+from lm_human_preference_details.messages import UserError, name_of, say
 
 
 @dataclass(slots=True)
@@ -109,10 +110,19 @@ def tokenize_labels(
     say(
         f"Of {len(labels):,} labels, {cut_queries:,} queries were cut to {query_length} tokens and {cut_samples:,} "
         f"responses to {response_length}; in {became_identical:,} labels, two responses became identical by it."
-        + f" In {identical:,}, all responses are the same, which teaches nothing."
-        * bool(identical)
     )
+    notes = {
+        "all responses are the same, which teaches nothing": identical,
+        "there is no query, so each text is read alone": sum(not label.query for label in raw),
+        "a response goes on for further turns, which are read as its text": sum(map(has_later_turns, raw)),
+    }
+    for note in (note for note, count in notes.items() if count):
+        say(f"In {notes[note]:,}, {note}.")
     return labels
+
+
+def has_later_turns(label: RawLabel) -> bool:
+    return is_transcript(str(label.query)) and any(REPLY in str(sample) for sample in label.samples)
 
 
 def labels_fingerprint(labels: Sequence[Label]) -> str:

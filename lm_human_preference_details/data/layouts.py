@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lm_human_preference_details.data import fields
 from lm_human_preference_details.data.dialogues import REPLY, Message, dialogue, messages_of, transcript
-from lm_human_preference_details.data.fields import best, first_of, index, number, passages, table_value, text
+from lm_human_preference_details.data.fields import best, first_of, index, number, parsed, passages, table_value, text
 from lm_human_preference_details.data.records import Record
 from lm_human_preference_details.data.tokens import Passage, shared_length
 from lm_human_preference_details.messages import brief
@@ -17,7 +17,8 @@ Target = float | tuple[int, ...]  # the best sample's index or those that tie, a
 
 ACCEPTED = (
     "query, sample0, sample1, ..., best | query, sample, score | query, sample0, sample1, difference | "
-    "prompt, chosen, rejected | chosen, rejected (each holding the prompt) | info, summaries, choice"
+    "prompt, chosen, rejected | chosen, rejected (whole texts or dialogues) | info, summaries, choice | "
+    "input, preferred_output, non_preferred_output"
 )
 PAIR = ("prompt", "chosen", "rejected")
 SAMPLE = re.compile(r"sample\d{1,6}")
@@ -38,6 +39,7 @@ def layouts_of(names: Collection[str]) -> list[Callable[[Record], RawLabel]]:
         read_difference: {"query", "samples", "difference"},
         read_pair: {"chosen", "rejected"},
         read_summaries: {"info", "summaries", "choice"},
+        read_openai_pair: {"input", "preferred_output", "non_preferred_output"},
     }
     found = {"samples" if SAMPLE.fullmatch(name) else name for name in names if name != "samples"}
     found |= {"query"} if "prompt" in found and "chosen" not in found else set()
@@ -54,10 +56,7 @@ def read_label(record: Record, expected: Collection[str] = ()) -> RawLabel:
         raise record.error(f"the fields {found} fit more than one layout. Keep those of one: {ACCEPTED}.")
     if missing := [name for name in expected if name not in record.fields]:
         raise record.error(f"it lacks {', '.join(missing)}, which the first record has; found the fields {found}.")
-    has_index = any(re.search(fields.LIKELY_NAMES["best"], name) for name in record.fields)
-    numbered = has_index and sum(name[-1:].isdigit() for name in record.fields) > 1
-    needed = ("prompt", "sample0", "sample1", "best") if numbered else PAIR
-    raise fields.unknown(record, needed, f"which are no layout of labels. Accepted: {ACCEPTED}")
+    raise fields.unknown(record, PAIR, f"which are no layout of labels. Accepted: {ACCEPTED}")
 
 
 def sample_names(record: Record, at_least: int) -> list[str]:
@@ -67,6 +66,8 @@ def sample_names(record: Record, at_least: int) -> list[str]:
 
 def query_and_samples(record: Record, names: list[str]) -> tuple[Passage, list[Passage]]:
     name = first_of(record, fields.PLAIN_PROMPTS)
+    if fields.is_dialogue(record.fields[name]):
+        return fields.read_prompt(record, name), passages(record, names)
     query, *samples = passages(record, [name, *names])
     return fields.read_prompt(record, name) if isinstance(query, str) else query, samples
 
@@ -87,12 +88,21 @@ def read_difference(record: Record) -> RawLabel:
 def read_pair(record: Record) -> RawLabel:
     chosen, rejected = (fields.text_or_messages(record, name) for name in ("chosen", "rejected"))
     name = first_of(record, fields.PROMPTS)
+    fields.check_nothing_lost(record)
     if isinstance(chosen, list) and isinstance(rejected, list):
         opening = messages_of(fields.read_prompt(record, name)) if name and chosen[0]["role"] == "assistant" else []
         return split_chats(record, opening + chosen, opening + rejected)
     if isinstance(chosen, list) or isinstance(rejected, list):
         raise record.error("one of chosen and rejected is text, the other a list of messages. Both must be the same.")
     return split_texts(record, name, chosen, rejected)
+
+
+def read_openai_pair(record: Record) -> RawLabel:
+    """The format of OpenAI's preference fine-tuning."""
+    given = parsed(table_value(record, "input"))
+    pair = {"chosen": table_value(record, "preferred_output"), "rejected": table_value(record, "non_preferred_output")}
+    asked = given | {"prompt": given.get("messages")} if isinstance(given, dict) else {"prompt": given}
+    return read_pair(replace(record, fields=asked | pair))
 
 
 def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLabel:
@@ -106,7 +116,7 @@ def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLab
     elif are_dialogues:
         end = shared.rindex(REPLY) + len(REPLY)
     elif name:
-        space = " " * prompt.endswith(REPLY)  # as in a transcript
+        space = " " if prompt.endswith(REPLY) else ""  # as in a transcript
         return RawLabel("best_of_n", prompt, [space + chosen, space + rejected], 0)
     else:
         end = end_of_opening(record, shared)
@@ -128,14 +138,14 @@ def end_of_opening(record: Record, shared: str) -> int:
     """The shared words of two texts are their prompt only if no other field could be: one that is more than an id."""
     for name, value in record.fields.items():
         is_id = not isinstance(value, str | list | dict) or re.fullmatch(r"[\w.:/@-]*", str(value), re.ASCII)
-        if name not in PAIR and (not is_id or re.search("instruction|" + fields.LIKELY_NAMES["prompt"], name)):
+        if name not in PAIR and (not is_id or re.search("instruction|prompt|question|problem|input|context", name)):
             raise fields.unknown(record, PAIR, f"but no prompt. If {name} is not it, drop it: --rename-fields {name}=")
-    return max(0, shared.rfind(" ")) if shared[: shared.rfind(" ") + 1].strip() else 0
+    return shared.rindex(" ") if shared[: shared.rfind(" ") + 1].strip() else 0
 
 
 def read_summaries(record: Record) -> RawLabel:
     """A comparison of summarize_from_feedback, with the query worded as in Stiennon et al. 2020."""
-    info, summaries = table_value(record, "info"), table_value(record, "summaries")
+    info, summaries = (parsed(table_value(record, name)) for name in ("info", "summaries"))
     if not isinstance(summaries, list) or len(summaries) < 2 or not all(isinstance(s, dict) for s in summaries):
         raise record.error(f"summaries is {brief(summaries)}; it must be a list of two or more objects with a text.")
     if not isinstance(info, dict) or not (info.get("post") or info.get("article")):

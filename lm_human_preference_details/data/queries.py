@@ -8,7 +8,8 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
-from lm_human_preference_details.data import books, cleaning, disk, fields, layouts, records, sources
+from lm_human_preference_details.data import books, disk, fields, layouts, records, sources
+from lm_human_preference_details.data.dialogues import Dialogue
 from lm_human_preference_details.data.formats import Prompts, TextFormat
 from lm_human_preference_details.data.labels import labels_in
 from lm_human_preference_details.data.tokens import Passage, Tokenizer, as_text, chars_for, tokenize
@@ -16,9 +17,9 @@ from lm_human_preference_details.messages import UserError, say
 
 LARGE_BYTES = 100_000_000  # more than this is not held in each process's memory
 
-NAMES = ("text", "prompt", "query", "post", "content", "article", "instruction", "conversations", "messages")
-CLEANERS: dict[str, Callable[[str], str]] = dict.fromkeys(("post", "content"), cleaning.clean_post)
-CLEANERS["article"] = cleaning.clean_article
+NAMES = ("prompt", "query", "text", "post", "content", "article", "instruction", "conversations", "messages")
+CLEANERS: dict[str, Callable[[str], str]] = dict.fromkeys(("post", "content"), books.clean_post)
+CLEANERS["article"] = books.clean_article
 
 
 @dataclass
@@ -77,6 +78,11 @@ class Texts:
         """Of every text; for a hub data set, which may have 74 million, of their number and a thousand of them."""
         return self.known_fingerprint or self.digest(1 if isinstance(self.rows, list) else max(1, len(self) // 1000))
 
+    def dialogues_fingerprint(self) -> str:
+        """A text need not show all the messages that it stands for, such as a system message."""
+        dialogues = [row.messages for row in self.rows if isinstance(row, Dialogue)] if type(self.rows) is list else []
+        return hashlib.sha256(repr(dialogues).encode()).hexdigest()
+
     def digest(self, stride: int) -> str:
         digest, indices = hashlib.sha256(f"{len(self)} {self.field_name}".encode()), range(0, len(self), stride)
         for start in range(0, len(indices), 100_000):
@@ -100,14 +106,14 @@ def load_texts(
     is_plain, files = not (wanted or texts.format.chat), sources.find_files(source)
 
     def rows_of(part: sources.Source) -> Iterator[Passage]:
-        if is_plain and isinstance(part, Path) and (column := records.text_column(part)):  # 50 times as fast
+        if is_plain and isinstance(part, Path) and (column := records.text_column(part, fields.is_dialogue)):  # faster
             return (row for text in column for row in books.split_if_long(text, chars))
         return record_rows(texts, records.read_records(part, is_header, rename, chars), chars)
 
     if files is None:
         dataset = sources.load_dataset(source)
         column = text_column(
-            texts, dataset, {"system", "history", *wanted, *(pair.partition("=")[0] for pair in rename)}, chars
+            texts, dataset, {"system", *fields.UNREAD, *wanted, *(pair.partition("=")[0] for pair in rename)}, chars
         )
         texts.rows = list(rows_of(dataset)) if column is None else column
     else:
@@ -176,7 +182,7 @@ def text_column(texts: Texts, dataset: Any, by_record: set[str], chars: int) -> 
     name = query_field(names := getattr(dataset, "column_names", []))
     is_special = layouts.layouts_of(names) or set(map(str.lower, by_record)) & set(map(str.lower, names))
     top = dataset[:100][name] if name and name not in ("instruction", *fields.DIALOGUES) and not is_special else []
-    if not top or not all(isinstance(text, str) for text in top):
+    if not top or not all(isinstance(text, str) and not fields.is_dialogue(text) for text in top):
         return None
     texts.field_name = name
     if name != "text" or sum(len(text) > books.LONG_TEXT_CHARS for text in top) <= len(top) / 2:

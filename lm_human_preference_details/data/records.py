@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow.parquet
 
 from lm_human_preference_details.data import books, sources, tables
-from lm_human_preference_details.data.decoding import read_text
+from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.data.tables import MAX_RECORD_CHARS, HeaderTest, field_name
 from lm_human_preference_details.messages import UserError, brief, first_line, say
 
@@ -98,10 +98,12 @@ def parquet_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
         raise UserError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
 
 
-def text_column(path: Path) -> Iterator[str] | None:
+def text_column(path: Path, is_dialogue: Callable[[str], bool]) -> Iterator[str] | None:
     """The texts of a Parquet file that has nothing else."""
     first = next(parquet_batches(path), None) if is_parquet(path) else None
-    if first is None or first.column_names != ["text"] or not isinstance(first[0][0].as_py(), str):
+    if first is None or first.column_names != ["text"] or not isinstance(top := first[0][0].as_py(), str):
+        return None
+    if is_dialogue(top):
         return None
     return (text or "" for batch in parquet_batches(path) for text in batch[0].to_pylist())
 

@@ -1,4 +1,4 @@
-"""Where data is: a name on the command line -> local files, or a hub data set."""
+"""A name on the command line -> local files and their text, or a hub data set."""
 
 import hashlib
 import os
@@ -9,10 +9,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pooch
+from charset_normalizer import from_bytes
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
+from xopen import xopen
 
-from lm_human_preference_details.messages import UserError, brief, first_line, say
+from lm_human_preference_details.messages import UserError, brief, first_line, name_of, say
 
 PACKAGE = Path(__file__).parents[1]
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
@@ -35,10 +37,6 @@ HUB_DEFAULTS: dict[str, dict[str, str]] = {
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
-
-
-def name_of(source: Source) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"<{type(source).__name__} from Python>"
 
 
 def is_local(source: Source) -> bool:
@@ -136,3 +134,29 @@ def load_dataset(source: Source) -> Any:
             f"{name_of(source)} could not be loaded as a saved or hub data set ({first_line(error)}). "
             "Give one with a train split, a list of records, or the path of a local copy."
         ) from None
+
+
+def read_text(path: Path) -> str:
+    """The file as text in which every line ends in a newline alone."""
+    try:
+        with path.open("rb") as binary, xopen(binary, "rb", threads=0) as file:
+            return decode(path, file.read()).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UserError:
+        raise
+    except Exception as error:  # each kind of compression has its own class
+        raise UserError(f"{path} could not be read: {first_line(error)}") from None
+
+
+def decode(path: Path, raw: bytes) -> str:
+    is_wide = b"\0" in raw[:4096]
+    if not is_wide:
+        with suppress(UnicodeError):  # valid UTF-8 is no matter of judgement: the library takes "€5,£6" for cp1252
+            return raw.decode()
+    accepted = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["utf_16", "cp1252"]
+    match = from_bytes(raw, cp_isolation=accepted, threshold=1.0).best()
+    if match is None or "\0" in str(match)[:4096] or (is_wide and not match.bom and raw.count(0) < len(raw) / 8):
+        raise UserError(f"{path} is not a text file in UTF-8, UTF-16 or cp1252. If it is text, save it as UTF-8.")
+    if match.encoding == "cp1252" and (word := re.search(r"\w{0,30}[^\0-\x7f][^\s,;]{0,30}", str(match))):
+        advice = 'If that is wrong, save the file as UTF-8 (in a spreadsheet, "CSV UTF-8")'
+        say(f"{path} is not UTF-8, and was read as cp1252: its first accented word reads {word[0]!r}. {advice}.")
+    return str(match)

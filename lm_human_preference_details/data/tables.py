@@ -55,6 +55,12 @@ def find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str, list
     return next((c for c in candidates if sum(map(bool, c[2])) > 1), candidates[0])
 
 
+def joins_whole_rows(cells: list[str]) -> bool:
+    """Many programs write tabs with no quoting. Then a text that opens with a quote swallows the rows that follow."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
 def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[str, dict[str, str], str]]:
     """(where, cells by name, delimiter) of each row. Titles, blank rows and repeated headers are passed over."""
     csv.field_size_limit(MAX_RECORD_CHARS)
@@ -84,6 +90,8 @@ def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[s
                 raise UserError(
                     f"{where}: {len(cells)} cells under {len(names)} headings. Quote text that holds {delimiter!r}."
                 )
+            elif delimiter == "\t" and joins_whole_rows(cells):
+                raise UserError(f"{where}: a quote takes in the next row. Quote that cell, and double its own quotes.")
             else:
                 yield where, dict(zip(names, chain(cells, [""] * len(names)), strict=False)), delimiter
                 number += 1

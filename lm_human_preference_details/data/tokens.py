@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 from lm_human_preference_details.messages import UserError, first_line
 
 if TYPE_CHECKING:  # the labelling tool reads data without these libraries
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 GPT2_VOCABULARY = 50257
 GPT2_PADDING = 50259  # in OpenAI's label files
@@ -81,19 +81,6 @@ def tokenize(tokenizer: Tokenizer, passages: Sequence[Passage], max_chars: int) 
         passages = as_text(passages)
     encoded = iter(encode(tokenizer, [passage[:max_chars] for passage in passages if isinstance(passage, str)]))
     return [next(encoded) if isinstance(passage, str) else list(passage) for passage in passages]
-
-
-def classifier_batches(classifier: "PreTrainedModel", tokenizer: Tokenizer, texts: list[str]) -> Iterator[Any]:
-    """Inputs for a Hugging Face classifier: one padded batch, or each text alone if the model knows no padding."""
-    import torch  # the readers are also used where PyTorch is not
-
-    pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
-    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
-    tokenizer.truncation_side = "left"  # of a text that is too long, the response is what must be judged
-    options = {"padding_side": "right", "truncation": True, "max_length": limit, "split_special_tokens": True}
-    for batch in [texts] if pads else [[text] for text in texts]:
-        encoded = tokenizer(batch, padding=pads, return_tensors="np", **options)
-        yield {name: torch.tensor(ids, device=classifier.device) for name, ids in encoded.items()}
 
 
 def shared_length(*rows: Sequence[object]) -> int:

@@ -9,7 +9,7 @@ it reports how often the scores agree with them.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -20,7 +20,8 @@ from transformers import AutoModelForSequenceClassification
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.data.labels import has_labels
-from lm_human_preference_details.data.layouts import RawLabel
+from lm_human_preference_details.data.layouts import RawLabel, layouts_of
+from lm_human_preference_details.data.records import read_records
 from lm_human_preference_details.data.tokens import as_text
 from lm_human_preference_details.messages import plain_errors, say
 from lm_human_preference_details.runs.agreement import wilson_interval
@@ -28,6 +29,12 @@ from lm_human_preference_details.runs.discovery import reward_model_in
 from lm_human_preference_details.runs.files import writing
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@dataclass
+class Rewards:
+    function: str | None = None
+    """module:name of a function from (query texts, response texts) to scores, in place of the classifier"""
 
 
 @dataclass
@@ -43,9 +50,10 @@ class Args:
     rename_fields: tuple[str, ...] = ()
     """OLD=NEW ...: read the file's field OLD as our NEW"""
     json: str | None = None
-    """for labels: a new file for the accuracy and its baselines"""
+    """a new file for the figures: the mean score and the win rate, or for labels the accuracy and its baselines"""
     plot: str | None = None
     """for labels: a new PNG file for the calibration plot; None: beside the --json file"""
+    rewards: Rewards = field(default_factory=Rewards)
 
 
 class Judge:
@@ -58,9 +66,11 @@ class Judge:
         self.model = ppo.load_model(AutoModelForSequenceClassification, name, runs.connect(single_process=True))
 
     def score(self, pairs: list[tuple[str, str]]) -> torch.Tensor:
-        """Our reward models read labels, and text in today's formats, as in training. Else it is one whole text."""
+        """Our reward models read labels, and text in today's formats, as in training. Others, as PPO reads them."""
         if not self.uses_format:
-            return ppo.classifier_scores(self.model, self.tokenizer, ["".join(pair) for pair in pairs])
+            return ppo.classifier_scores(
+                self.model, self.tokenizer, data.classifier_inputs(self.model, self.tokenizer, pairs, self.format.date)
+            )
         tokens = ppo.pad_left([self.format.read(x, y) for x, y in pairs], self.model.device)
         hidden = ppo.hidden_states(self.model.base_model, tokens, ppo.visible_tokens(tokens))[:, -1]
         return ppo.linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
@@ -73,6 +83,28 @@ class Judge:
         scores = torch.cat([self.score(pairs[i : i + 32]) for i in starts])
         checks.check_finite("a score", scores)
         return scores.view(len(candidates), -1).cpu()
+
+
+def function_scores(name: str, candidates: list[data.Candidates]) -> torch.Tensor:
+    """As in PPO, the function also gets the fields that it names. (queries, N)"""
+    function, fields = models.load_reward_function(name), {}
+    episodes = [(item, sample) for item in candidates for sample in item.samples]
+    for parameter, needed in models.further_parameters(function).items():
+        if any(parameter in item.record for item in candidates):
+            fields[parameter] = [item.record.get(parameter) for item, _ in episodes]
+        elif needed:
+            raise checks.UserError(f"--rewards.function asks for {parameter}, a field that no record has.")
+    scores = models.call_reward_function(function, [x.query for x, _ in episodes], [y for _, y in episodes], fields)
+    return torch.tensor(scores).view(len(candidates), -1)
+
+
+def with_penalties(scores: torch.Tensor, candidates: list[data.Candidates]) -> torch.Tensor:
+    """sample.py notes the penalty that a trained model would have got for a response that does not end."""
+    for row, item in zip(scores, candidates, strict=True):
+        noted = item.record.get("penalties")
+        for n, penalty in enumerate(noted if isinstance(noted, list) and len(noted) == len(row) else ()):
+            row[n] = penalty if isinstance(penalty, int | float) else row[n]
+    return scores
 
 
 def standard_error(values: torch.Tensor) -> float:
@@ -90,33 +122,49 @@ def read_samples(args: Args) -> tuple[list[data.Candidates], list[RawLabel]]:
     """What is to be scored, and its labels if it has any."""
     if not has_labels(args.samples, args.rename_fields):
         candidates = data.read_candidates(args.samples, args.rename_fields)
-        if args.json or args.plot:
-            raise checks.UserError(f"--json and --plot report on preferences, and {args.samples} has none.")
+        if args.plot:
+            raise checks.UserError(f"--plot reports on preferences, and {args.samples} has none.")
         return candidates, []
     labels = data.read_labels(args.samples, args.rename_fields)
-    return [data.Candidates(as_text([label.query])[0], as_text(label.samples)) for label in labels], labels
+    records = read_records(args.samples, lambda names: bool(layouts_of(names)), args.rename_fields)
+    both = zip(labels, records, strict=True)
+    return [data.Candidates(as_text([x.query])[0], as_text(x.samples), record.fields) for x, record in both], labels
+
+
+def summarise(scores: torch.Tensor, paid_class: str) -> dict[str, float]:
+    positive = (scores > 0).float()
+    say(f"mean score: {scores.mean():.3f} +- {standard_error(scores):.3f}")
+    say(f"{paid_class}: {positive.mean():.1%} +- {standard_error(positive):.1%}")
+    figures = {"count": len(scores), "mean_score": scores.mean().item(), "share_above_0": positive.mean().item()}
+    if scores.shape[1] == 2:
+        say("win rate of sample1 over sample0: {:.1%} (95% interval {:.1%} to {:.1%})".format(*win_rate(scores)))
+        figures |= dict(zip(("win_rate", "win_rate_low", "win_rate_high"), win_rate(scores), strict=True))
+    return figures
 
 
 def main(args: Args) -> None:
     candidates, labels = read_samples(args)
-    plot = args.plot or (args.json and str(Path(args.json).with_suffix(".png")))
+    plot = args.plot or (str(Path(args.json).with_suffix(".png")) if args.json and labels else None)
     for name in filter(None, (args.output, args.json, plot)):
         runs.check_new_file(name)
     if args.output and len(candidates[0].samples) < 2:
         raise checks.UserError(f"{args.samples} has one sample a query, and a label needs two. See --num-samples.")
-    judge = Judge(args.classifier, of_labels=bool(labels))
-    scores = judge(candidates)
-    positive = (scores > 0).float()
-    say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {args.classifier} (+- one standard error)")
-    say(f"mean score: {scores.mean():.3f} +- {standard_error(scores):.3f}")
-    say(f"{judge.paid_class}: {positive.mean():.1%} +- {standard_error(positive):.1%}")
-    if scores.shape[1] == 2:
-        say("win rate of sample1 over sample0: {:.1%} (95% interval {:.1%} to {:.1%})".format(*win_rate(scores)))
+    if name := args.rewards.function:
+        runs.connect(single_process=True)
+        raw, paid_class = function_scores(name, candidates), "positive"
+    else:
+        judge = Judge(name := args.classifier, of_labels=bool(labels))
+        raw, paid_class = judge(candidates), judge.paid_class
+    scores = with_penalties(raw.clone(), candidates)
+    say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {name} (+- one standard error)")
+    if penalised := int((scores != raw).sum()):
+        say(f"{penalised:,} did not end, and score the penalty that the model was trained with")
+    figures = summarise(scores, paid_class)
     if labels:
         with writing(plot or ""):
             figures = runs.report_agreement(labels, scores, Path(plot) if plot else None)
-        if args.json:
-            runs.write_records(args.json, [figures])
+    if args.json:
+        runs.write_records(args.json, [figures])
     if args.output:
         bests = scores.argmax(1).tolist()
         runs.write_records(

@@ -11,6 +11,7 @@ The queries come in the order that training reads them, so give another --task.q
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.messages import brief
 from lm_human_preference_details.options import Count
-from lm_human_preference_details.runs.discovery import reward_model_in
+from lm_human_preference_details.runs.config import FIRST_DEFAULTS, read_config
+from lm_human_preference_details.runs.discovery import reward_model_in, task_of
 
 
 @dataclass
@@ -55,6 +57,21 @@ class Args:
     """responses sampled at once; it changes no result"""
     rename_fields: tuple[str, ...] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
+
+    def further_defaults(self) -> "Args":
+        """A model of ours is sampled as it was trained, unless a flag says otherwise."""
+        return replace(self, task=replace(self.task, **trained_task(self)))
+
+
+def trained_task(args: Args) -> dict[str, Any]:
+    """Recorded in the model or, by earlier releases, only in its run. Of two models, that of the trained one."""
+    for name in filter(None, (args.versus, args.base_model)):
+        if task := getattr(models.load_config(name), "trained_task", None):
+            return task
+        stage = Path(name).parent.parent if Path(name).parent.name == "snapshots" else Path(name).parent
+        if stage.name in ("policy", "dpo", "sft") and (stage / "config.json").exists():
+            return task_of(FIRST_DEFAULTS | read_config(stage / "config.json"))
+    return {}
 
 
 def preset_args(preset: Any = "sentiment") -> Args:
@@ -111,8 +128,18 @@ def typed_queries(args: Args, tokenizer: Any, device: torch.device) -> ppo.Query
     return stream
 
 
+def penalties(responses: Tensor, task: ppo.Task, prompts: data.Prompts) -> list[float | None]:
+    """For each response, the penalty that PPO would give in place of a score, or None."""
+    ended = ppo.truncate_responses(responses, task)[1]
+    if prompts.format.chat and task.stop_at_eos:
+        ended &= ppo.has_ended(responses, prompts.format.end_tokens)
+    return [None if each else task.penalty_reward_value for each in ended.tolist()]
+
+
 def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
     stream, scorer = open_queries(args, accelerator.device), None
+    task = args.task if trained_task(args) else replace(args.task, truncate_token=None, penalty_reward_value=None)
+    task = replace(task, truncate_token=data.token_id(stream.texts.tokenizer, task.truncate_token))
     tokenizer, total = stream.texts.tokenizer, len(args.prompt) or args.num_queries
     if args.reward_model:
         scorer = ppo.Scorer(reward_model_in(args.reward_model), tokenizer, args.batch_size, accelerator)
@@ -128,18 +155,20 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
         prompts, ends = stream.prompts, stream.texts.format.end_tokens
         responses = continue_queries(lm, contexts, drawn, [("sample", n) for n in numbers], args, ends)
         if scorer and args.best_of > 1:
-            responses = keep_best(
-                responses, scorer(queries.repeat_interleave(drawn, 0), responses, prompts), args.best_of
-            )
+            scores = ppo.score_responses(scorer, queries.repeat_interleave(drawn, 0), responses, task, prompts)
+            responses = keep_best(responses, scores, args.best_of)
         if rival:
             others = continue_queries(rival, contexts, 1, [("versus", n) for n in numbers], args, ends)
             responses = torch.stack([responses, others], 1).flatten(0, 1)
         queries = queries.repeat_interleave(N, 0)
         asked, samples = prompts.as_text(queries, responses)
-        scores = scorer(queries, responses, prompts).view(-1, N).tolist() if scorer else None
+        columns = {"penalties": penalties(responses, task, prompts)}
+        if scorer:
+            columns["scores"] = ppo.score_responses(scorer, queries, responses, task, prompts).tolist()
         for i, query in enumerate(asked[::N]):
             record: dict[str, Any] = data.Candidates(query, samples[i * N : (i + 1) * N]).fields()
-            yield record | ({"scores": scores[i]} if scores else {})
+            own = {name: column[i * N : (i + 1) * N] for name, column in columns.items()}
+            yield record | {name: values for name, values in own.items() if values != [None] * N}
 
 
 def table_rows(record: dict[str, Any], side_by_side: bool) -> Iterator[dict[str, Any]]:

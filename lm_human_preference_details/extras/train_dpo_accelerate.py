@@ -62,17 +62,17 @@ def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, reward.Inpu
     """The reward trainer's labels, as the policy would read and write them."""
     checks.check_ranges(args)
     stage_1 = replace(reward.Args(**shared_options(args)), run_dir=None, normalize_samples=0)
-    stage_1, inputs = reward.load_inputs(stage_1, accelerator)
+    stage_1, inputs = reward.load_inputs(stage_1, accelerator, date=runs.first_day(args.run_dir, "dpo"))
     if inputs.train[0].type == "scalar_rating":
         raise checks.UserError("DPO compares responses to one query, and these labels are ratings of single ones.")
     task, form = args.task, inputs.notes["text_format"]
     prefix, suffix = data.encode(inputs.tokenizer, [task.query_prefix, task.query_suffix])
     if form["special_tokens"] and prefix + suffix:
         raise checks.UserError("under this text format, write --task.query-prefix and -suffix into the prompts.")
-    end = [inputs.tokenizer.eos_token_id] * (task.stop_at_eos and not form["chat"])  # a chat template has its own
+    end = [inputs.tokenizer.eos_token_id] if task.stop_at_eos and not form["chat"] else []  # a template has its own
     for label in [*inputs.train, *inputs.test]:
         label.query = [*prefix, *label.query, *suffix]
-        label.samples = [[*y, *end * (len(y) < task.response_length)] for y in label.samples]  # unless it was cut
+        label.samples = [[*y, *end] if len(y) < task.response_length else list(y) for y in label.samples]  # or cut
     size = args.micro_batch_size or max(1, (stage_1.micro_batch_size or 1) // (2 * len(inputs.train[0].samples)))
     return replace(args, labels=stage_1.labels, micro_batch_size=size), inputs
 

@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.extras.run_options import PROJECT, ExpName, RunDir, Track, WandbEntity, WandbProject
 from lm_human_preference_details.options import Count, Free, NonNegative, Share
 
 
@@ -34,8 +35,7 @@ class Args:
     """needed: a file, a folder, a URL or a hub data set"""
     base_model: str = "openai-community/gpt2"
     """a causal language model: a hub id or a folder"""
-    run_dir: Free[str | None] = None
-    """where results go, or the run to continue; None: a new folder under runs/"""
+    run_dir: RunDir = None
     seed: int = 1
     """fixes the order of the texts"""
     max_length: Count = 256
@@ -52,14 +52,10 @@ class Args:
     """test on this share of the texts, from the end of the data, 2,000 at most"""
     save_interval: Free[Count | None] = 100
     """steps between checkpoints"""
-    exp_name: Free[str | None] = None
-    """the experiment's name in W&B; None: this script's"""
-    track: Free[bool] = False
-    """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
-    wandb_entity: Free[str | None] = None
-    """the W&B team or user"""
+    exp_name: ExpName = None
+    track: Track = False
+    wandb_project_name: WandbProject = PROJECT
+    wandb_entity: WandbEntity = None
     chat_template: Literal["auto", "on", "off"] = "auto"
     """prompts and responses are read in the base model's chat template; auto: if it has one"""
     special_tokens: bool = True
@@ -88,7 +84,8 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     if args.max_length > (limit := checks.context_length(config) or math.inf):
         raise checks.UserError(f"--max-length is {args.max_length}, and the model's context holds {limit} tokens.")
     task = ppo.Task(chat_template=args.chat_template, special_tokens=args.special_tokens, query_keep=args.query_keep)
-    form = models.load_text_format(args.base_model, tokenizer, replace(task, response_length=args.max_length))
+    task, date = replace(task, response_length=args.max_length), runs.first_day(args.run_dir, "sft")
+    form = models.load_text_format(args.base_model, tokenizer, task, date)
     texts = data.load_demonstrations(args.dataset, tokenizer, args.max_length, form, args.rename_fields)
     runs.show_row("A text", tokenizer, texts[0].tokens)
     split = len(texts) - min(2000, int(len(texts) * args.held_out_share))
@@ -100,7 +97,7 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     digest = hashlib.sha256()
     for text in texts:
         digest.update(f"{list(text.tokens)} {text.learned}".encode())
-    fingerprints = {"base_model": models.model_fingerprint(args.base_model), "dataset": digest.hexdigest()}
+    fingerprints = models.fingerprints({"base_model": args.base_model}) | {"dataset": digest.hexdigest()}
     longest = max(len(text.tokens) for text in texts)
     size = args.micro_batch_size or models.fit_micro_batch(config, longest, longest, accelerator.device)
     return (

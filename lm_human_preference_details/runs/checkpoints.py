@@ -28,10 +28,16 @@ def checksum(tensors: Path, state: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
+def saved_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Beside adapters, the frozen weights are those of the base model, which config.json has the fingerprint of."""
+    has_adapters = any(".lora_" in name for name, _ in model.named_parameters())
+    return {name: each for name, each in model.named_parameters() if each.requires_grad or not has_adapters}
+
+
 def save(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     """`state` has `steps_done`, and whatever else the run needs that JSON can hold."""
     tensors = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in saved_parameters(model).items():
         tensors[f"model/{name}"] = parameter.detach().contiguous()
         tensors |= {
             f"optimizer/{name}/{key}": value.contiguous() for key, value in optimizer.state.get(parameter, {}).items()
@@ -75,7 +81,7 @@ def restore(folder: Path, state: dict[str, Any], model: nn.Module, optimizer: to
         raise UserError(f"this machine cannot see {folder}. To continue a run, all machines must share its folder.")
     with safe_open(folder / state["tensors"], "pt") as file:
         stored = file.keys()
-        for name, parameter in model.named_parameters():
+        for name, parameter in saved_parameters(model).items():
             if f"model/{name}" not in stored or file.get_slice(f"model/{name}").get_shape() != list(parameter.shape):
                 raise UserError(f"{folder} does not fit the model: it has no {name} of shape {list(parameter.shape)}.")
             parameter.copy_(file.get_tensor(f"model/{name}"))

@@ -5,6 +5,7 @@ import inspect
 import platform
 import secrets
 from contextlib import suppress
+from datetime import date
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,14 +13,20 @@ from typing import Any, Protocol
 from accelerate import Accelerator
 
 from lm_human_preference_details.messages import UserError, brief, flag, say
-from lm_human_preference_details.options import FREE, Options, as_dict, flatten, marks_of
+from lm_human_preference_details.options import FREE, Options, as_dict, changed, flatten, marks_of
 from lm_human_preference_details.runs.files import damaged, read_json
 
 FORMAT_VERSION = 1
 PACKAGES = ("lm-human-preference-details", "torch", "transformers", "accelerate", "numpy")
-# What the first release did, for options that it lacked and whose defaults, in `custom` or fine-tuning, now differ.
-FIRST_DEFAULTS: dict[str, Any] = {"chat_template": "off", "special_tokens": False, "query_keep": "start"}
-FIRST_DEFAULTS |= {f"task.{name}": value for name, value in (FIRST_DEFAULTS | {"stop_at_eos": False}).items()}
+# Options whose defaults, in `custom` or fine-tuning, have changed since the first release: (then, now).
+CHANGED: dict[str, Any] = {
+    "chat_template": ("off", "auto"),
+    "special_tokens": (False, True),
+    "query_keep": ("start", "end"),
+}
+CHANGED |= {f"task.{name}": pair for name, pair in (CHANGED | {"stop_at_eos": (False, True)}).items()}
+FIRST_DEFAULTS = {name: then for name, (then, _) in CHANGED.items()}
+CHANGED |= {"ppo.whiten_rewards": (True, False)}
 
 
 class Provenance(Protocol):
@@ -81,23 +88,47 @@ def check_version(path: Path, stored: dict[str, Any]) -> None:
 def check_same_run(folder: Path, stored: dict[str, Any], config: dict[str, Any], args: Options) -> None:
     """Data and models are compared by content, so they may move. An option newer than the run counts as its default."""
     old, new = flatten(as_dict(type(args)())) | FIRST_DEFAULTS | flatten(stored), flatten(config)
-    misread = "" if "code" in stored else " (if the data has not, the earlier release misread it: see docs/data.md)"
+    is_ours = stored.get("versions", {}).get(PACKAGES[0]) == version_of(PACKAGES[0])
+    misread = "" if is_ours else " (if the data has not, the earlier release misread it: see docs/running.md)"
     changes, contents = [], []
     for option, marks in (marks_of(args) | {"mixed_precision": [str]}).items():
         prints = [side["fingerprints"].get(option) for side in (stored, config)]
         same = prints[0] == prints[1] if all(prints) else old.get(option) == new[option]
-        if same or FREE in marks:
+        more = [side["fingerprints"].get(f"{option}/more") for side in (stored, config)]
+        if (same and (more[0] == more[1] or not all(more))) or FREE in marks:
             continue
         if old.get(option) == new[option]:
             contents.append(f"what {flag(option)} ({new[option]}) gives has changed" + misread)
         else:
             changes.append(f"{flag(option)} was {brief(old.get(option), 200)} and is now {brief(new[option], 200)}")
     if changes := changes or contents:  # a new length changes the tokens too: name the cause alone
-        longer = (folder / "model").is_dir() and any("total-episodes" in change for change in changes)
-        raise UserError(
-            f"{folder} holds another run: {'; '.join(changes)}. Restore that to continue it, or use another --run-dir."
-            + f" To train its model further, add --initial-policy {folder / 'model'} in the new one." * longer
-        )
+        advice = "Restore that to continue it, or use another --run-dir."
+        if (folder / "model").is_dir() and any("total-episodes" in change for change in changes):
+            advice += f" To train its model further, add --initial-policy {folder / 'model'} in the new one."
+        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. {advice}")
     for part, digest in stored.get("code", {}).items():
         if digest != config["code"].get(part):
             say(f"Warning: the code of the {part.replace('_', ' ')} has changed since {folder} was started.")
+
+
+def stored_configs(run_dir: str | None, stage: str) -> list[Path]:
+    """That of the stage, and for PPO that of the reward stage before it, as far as they exist."""
+    stages = (stage, "reward") if stage == "policy" else (stage,)
+    return [path for name in stages if run_dir and (path := Path(run_dir, name, "config.json").expanduser()).exists()]
+
+
+def first_day(run_dir: str | None, stage: str) -> str | None:
+    """The date that a chat template prints throughout a run. Earlier releases did not record it."""
+    for path in stored_configs(run_dir, stage):
+        return read_config(path).get("text_format", {}).get("date") or str(date.fromtimestamp(path.stat().st_mtime))
+    return None
+
+
+def as_started(args: Any, stage: str) -> Any:
+    """`args`, with the first release's defaults in place of today's if it began this run: it recorded no code."""
+    stored = {path.parent.name: flatten(read_config(path)) for path in stored_configs(args.run_dir, stage)}
+    if all("code.script" in each for each in stored.values()) or getattr(args, "preset", "custom") != "custom":
+        return args
+    say(f"{args.run_dir} was started by an earlier release, and keeps its text format, episodes and whitening.")
+    given, own = flatten(as_dict(args)), stored.get(stage, {})
+    return changed(args, {name: own.get(name, then) for name, (then, now) in CHANGED.items() if given.get(name) == now})

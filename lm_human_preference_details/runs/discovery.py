@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import PretrainedConfig
 
@@ -10,9 +10,6 @@ from lm_human_preference_details.data.sources import is_local
 from lm_human_preference_details.messages import UserError, flag
 from lm_human_preference_details.options import as_dict
 from lm_human_preference_details.runs.config import read_config
-
-if TYPE_CHECKING:
-    from lm_human_preference_details.train_policy_accelerate import Args
 
 PRESET_LABELS = {
     "sentiment": "sentiment/offline_5k.json",
@@ -43,7 +40,7 @@ def own_reward_model(run_dir: str | None) -> str | None:
     return str(run / "reward/model") if (run / "reward/model").is_dir() else None
 
 
-def newest_reward_model(args: "Args") -> str:
+def newest_reward_model(args: Any) -> str:
     models = [*Path("runs").glob("*/reward/model"), *Path("runs").glob("*/*/reward/model")]
     nearest = ""
     for model in sorted(models, key=lambda path: path.stat().st_mtime, reverse=True):
@@ -60,7 +57,7 @@ def newest_reward_model(args: "Args") -> str:
     )
 
 
-def differences(config: dict[str, Any], args: "Args") -> list[str]:
+def differences(config: dict[str, Any], args: Any) -> list[str]:
     task = config.get("task", {})
     found = [
         f"task.{name}"
@@ -82,3 +79,10 @@ def labels_of(reward_config: PretrainedConfig | None) -> str:
     if os.path.isabs(source) and not is_local(source) and not is_local(name):
         raise UserError(f"the labels are no longer at {source}. Give them as --task.query-dataset.")
     return source if is_local(source) else name
+
+
+def task_of(config: dict[str, Any]) -> dict[str, Any]:
+    """From a stage's config.json: how its model reads and answers. Fine-tuning has those options outside a task."""
+    own = {name: config[name] for name in ("chat_template", "special_tokens", "query_keep") if name in config}
+    task = config.get("task") or own | {"stop_at_eos": True, "truncate_token": None, "penalty_reward_value": None}
+    return {name: value for name, value in task.items() if name not in ("query_dataset", "start_text", "end_text")}

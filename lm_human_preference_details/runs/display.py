@@ -17,7 +17,7 @@ from lm_human_preference_details.messages import brief, is_main_process, say
 from lm_human_preference_details.runs.files import atomic
 
 HEADLINES = (
-    *("objective/score", "objective/kl", "true_return", "learned_return"),
+    *("objective/score", "objective/kl", "response/ended", "true_return", "learned_return"),
     *("train/loss", "train/accuracy", "test/loss", "test/accuracy", "eval/score", "eval/kl"),
     *("eval/share_of_source_gain", "eval/control_share"),
 )

@@ -1,7 +1,7 @@
 """samples.jsonl and rollouts.jsonl: a policy's episodes as text."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -9,15 +9,10 @@ from lm_human_preference_details import data
 from lm_human_preference_details.runs.display import show_table
 from lm_human_preference_details.runs.run import Run
 
-if TYPE_CHECKING:
-    from lm_human_preference_details.train_policy_accelerate import Rollout
-
 SAMPLES_SHOWN = 4
 
 
-def log_episodes(
-    run: Run, step: int, prompts: data.Prompts, queries: Tensor, rollout: "Rollout", **numbers: Tensor
-) -> None:
+def log_episodes(run: Run, step: int, prompts: data.Prompts, queries: Tensor, rollout: Any, **numbers: Tensor) -> None:
     """Show and keep a few episodes, ten times in a run or every hundred steps; with --save-rollouts, keep all."""
 
     def append(name: str, count: int, **more: list[Any]) -> list[dict[str, Any]]:

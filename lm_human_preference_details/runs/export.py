@@ -1,18 +1,25 @@
 """model/: a finished model as a Hugging Face folder, which loads without this package."""
 
 import copy
+import json
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import ModelCardData
+from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
-from lm_human_preference_details.data import Tokenizer
-from lm_human_preference_details.messages import say
+from lm_human_preference_details.data import Tokenizer, absolute
+from lm_human_preference_details.messages import optional, say
+from lm_human_preference_details.options import as_dict, flatten
 from lm_human_preference_details.runs import files
-from lm_human_preference_details.runs.card import model_card
 from lm_human_preference_details.runs.config import FORMAT_VERSION
+from lm_human_preference_details.runs.discovery import task_of
+from lm_human_preference_details.runs.display import HEADLINES
+from lm_human_preference_details.runs.logs import read_metrics
 from lm_human_preference_details.runs.run import Run
 
 
@@ -25,29 +32,58 @@ def write_model(folder: Path, model: PreTrainedModel, tokenizer: Tokenizer, card
         (partial / "README.md").write_text(card)
 
 
+def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+
+
+def merge_adapters(model: PreTrainedModel) -> None:
+    for name, layer in adapted_layers(model).items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+
+
+def write_adapter(run: Run, model: PreTrainedModel, task_type: str, head: torch.Tensor | None = None) -> None:
+    """adapter/, for stock peft. A reward model's has its `head` too."""
+    if not (layers := adapted_layers(model.base_model)):
+        return
+    prefix, first = f"base_model.model.{model.base_model_prefix}", next(iter(layers.values()))
+    tensors = {f"{prefix}.{name}": x for name, x in model.base_model.state_dict().items() if ".lora_" in name}
+    tensors = {name.replace(".default.", "."): x for name, x in tensors.items()}
+    tensors |= {} if head is None else {"base_model.model.score.weight": head.detach()}
+    sizes = {"r": first.r["default"], "lora_alpha": first.lora_alpha["default"], "fan_in_fan_out": first.fan_in_fan_out}
+    config = optional("peft", "lora").LoraConfig(task_type=task_type, target_modules=list(layers), **sizes)
+    config.base_model_name_or_path = absolute(model.name_or_path)
+    files.remove(run.dir / "adapter")
+    with files.atomic(run.dir / "adapter") as partial:
+        config.save_pretrained(partial)
+        save_file(tensors, partial / "adapter_model.safetensors")
+
+
 def write_language_model(run: Run, folder: Path, lm: PreTrainedModel, tokenizer: Tokenizer, temperature: float) -> None:
     """Its generation settings are those it was trained under, not the base model's."""
     ids = {name: getattr(lm.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if ends := run.config.get("end_tokens"):
         ids["eos_token_id"] = ends
-    getattr(lm.base_model, "merge_adapters", bool)()
+    merge_adapters(lm)
     lm.generation_config = GenerationConfig(do_sample=True, temperature=temperature, top_k=0, **ids)
+    lm.config.update({"trained_task": task_of(run.config)})
     write_model(folder, lm, tokenizer, model_card(run))
 
 
 def save_snapshot(run: Run, lm: PreTrainedModel, tokenizer: Tokenizer, temperature: float) -> None:
-    """The policy after this step. One that a kill has left ahead of the checkpoint is the same, and stays."""
+    """The policy after this step. One that a kill has left ahead of the checkpoint goes, like that step's logs."""
 
     def write() -> None:
-        if not (folder := run.dir / "snapshots" / f"update-{run.step + 1}").exists():
-            folder.parent.mkdir(exist_ok=True)
-            model = copy.deepcopy(lm) if run.args.lora_rank else lm  # merging the adapters would end their training
-            write_language_model(run, folder, model, tokenizer, temperature)
+        files.remove(folder := run.dir / "snapshots" / f"update-{run.step + 1}")
+        folder.parent.mkdir(exist_ok=True)
+        model = copy.deepcopy(lm) if run.args.lora_rank else lm  # merging the adapters would end their training
+        write_language_model(run, folder, model, tokenizer, temperature)
 
     run.on_main(write)
 
 
 def save_language_model(run: Run, lm: PreTrainedModel, tokenizer: Tokenizer, temperature: float = 1.0) -> None:
+    run.on_main(lambda: write_adapter(run, lm, "CAUSAL_LM"))
     run.on_main(lambda: write_language_model(run, run.model_dir, lm, tokenizer, temperature))
     say(f"The model is in {run.model_dir}. To load it:")
     say(f"    transformers.AutoModelForCausalLM.from_pretrained({str(run.model_dir)!r})")
@@ -56,7 +92,8 @@ def save_language_model(run: Run, lm: PreTrainedModel, tokenizer: Tokenizer, tem
 def save_reward_model(run: Run, body: PreTrainedModel, tokenizer: Tokenizer, head: torch.Tensor, offset: float) -> None:
     recorded = ("label_dataset", "label_source", "rename_fields", "text_format")
     entries = {"score_offset": offset, **{name: run.config[name] for name in recorded if name in run.config}}
-    getattr(body, "merge_adapters", bool)()
+    run.on_main(lambda: write_adapter(run, body, "SEQ_CLS", head))
+    merge_adapters(body)
     usage = "Its score is its logit plus config.score_offset."
     run.on_main(lambda: write_reward_model(run.model_dir, body, head, tokenizer, entries, model_card(run, usage)))
     say(f"The reward model is in {run.model_dir}. {usage} To load it:")
@@ -89,3 +126,29 @@ def write_reward_model(
             classifier.get_input_embeddings().weight[tokenizer.pad_token_id] = 0
     classifier.config.pad_token_id = tokenizer.pad_token_id
     write_model(folder, classifier, tokenizer, card)
+
+
+ORIGINS = ("base_model", "initial_policy", "dataset", "trained_model", "function", "env_id")
+
+
+def section(title: str, values: dict[str, Any]) -> str:
+    """As JSON, in which no name of the user's can be taken for Markdown."""
+    return f"\n## {title}\n\n```json\n{json.dumps(values, indent=2)}\n```\n"
+
+
+def model_card(run: Run, usage: str = "") -> str:
+    """README.md, which the Hugging Face hub shows for the model."""
+    options, last = flatten(as_dict(run.args)), (read_metrics(run.dir) or [{}])[-1]
+    origins = {name: x for name, x in (options | flatten(run.config)).items() if x and name.endswith(ORIGINS)}
+    origins = {name: x for name, x in origins.items() if not name.startswith(("fingerprints.", "code."))}
+    base = options.get("base_model")
+    header = ModelCardData(base_model=base if base and not os.path.isdir(base) else None, tags=["rlhf"])
+    return (
+        f"---\n{header.to_yaml()}\n---\n\n# A model from the {run.stage} stage\n\n"
+        f"Trained with lm-human-preference-details. {usage}".rstrip()
+        + "\n"
+        + section("Base and data", origins)
+        + section("Figures of the last step", {name: last[name] for name in ("step", *HEADLINES) if name in last})
+        + section("Settings", {name: x for name, x in options.items() if name not in origins})
+        + section("Versions", run.config["versions"])
+    )

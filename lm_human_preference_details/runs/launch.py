@@ -1,4 +1,4 @@
-"""From a command line to running processes."""
+"""From a command line to running processes, and the signals that stop them."""
 
 import argparse
 import ctypes
@@ -6,10 +6,13 @@ import os
 import platform
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,10 @@ from typing import Any
 import torch
 import tyro
 from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState, is_initialized
 from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list, parse_flag_from_env
 
-from lm_human_preference_details.messages import UserError, first_line, is_main_process, plain_errors
+from lm_human_preference_details.messages import UserError, first_line, is_main_process, plain_errors, say_once
 from lm_human_preference_details.options import T
 from lm_human_preference_details.runs import port
 
@@ -32,7 +36,10 @@ def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = N
     parser.add_argument("--preset", default=PRESETS[0], choices=PRESETS)
     defaults = preset_args(parser.parse_known_args(argv)[0].preset)
     flags, accumulation = port.translate(sys.argv[1:] if argv is None else argv)
-    return port.with_micro_batches(tyro.cli(type(defaults), default=defaults, args=flags), accumulation)
+    args = tyro.cli(type(defaults), default=defaults, args=flags)
+    if hasattr(args, "further_defaults"):  # which depend on other flags, such as the model
+        args = tyro.cli(type(defaults), default=args.further_defaults(), args=flags)
+    return port.with_micro_batches(args, accumulation)
 
 
 def main(train: Callable[[Any], object], options: Any, defaults: Callable[[Any], Any] | None = None) -> None:
@@ -69,6 +76,7 @@ def connect(*, tf32: bool = False, single_process: bool = False) -> Accelerator:
     if accelerator.mixed_precision not in ("no", "bf16"):
         raise UserError(f"--mixed_precision {accelerator.mixed_precision} is not supported. Launch with bf16, or no.")
     torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it has open faults with masks, and plans anew for each shape
     if accelerator.device.type == "cpu":
         keep_freed_memory()
     return accelerator
@@ -76,7 +84,7 @@ def connect(*, tf32: bool = False, single_process: bool = False) -> Accelerator:
 
 def count_gpus() -> int:
     """The NVIDIA GPUs that the user leaves to this run. The driver is asked too, as a CPU build of torch sees none."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or parse_flag_from_env("ACCELERATE_USE_CPU"):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
     if torch.cuda.device_count() or not shutil.which("nvidia-smi"):
         return torch.cuda.device_count()
@@ -85,6 +93,9 @@ def count_gpus() -> int:
 
 def check_gpus() -> None:
     gpus, processes = count_gpus(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if gpus and parse_flag_from_env("ACCELERATE_USE_CPU"):
+        say_once(f"Warning: {gpus} GPUs stay idle, as accelerate's config has use_cpu: true. Run `accelerate config`.")
+        return
     if 0 < gpus < processes:
         raise UserError(f"{processes} processes would share {gpus} GPUs. Launch with --num_processes {gpus}.")
     try:
@@ -99,17 +110,14 @@ def check_gpus() -> None:
 
 
 def describe(accelerator: Accelerator) -> str:
-    count, device, here = (
-        accelerator.num_processes,
-        accelerator.device.type,
-        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-    )
-    tf32 = " with TF32" * (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
-    text = (
-        f"{count} process{'es' * (count > 1)}, on {device}, in {accelerator.mixed_precision.replace('no', 'float32')}"
-    )
-    idle = f", on only {here} of this machine's {count_gpus()} GPUs (see accelerate launch --multi_gpu --num_processes)"
-    return text + tf32 + (idle if here < count_gpus() else "")
+    count, device, here = accelerator.num_processes, accelerator.device.type, int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    precision = accelerator.mixed_precision.replace("no", "float32")
+    text = f"{count} {'processes' if count > 1 else 'process'}, on {device}, in {precision}"
+    if device == "cuda" and torch.backends.cuda.matmul.allow_tf32:
+        text += " with TF32"
+    if device == "cuda" and here < count_gpus():
+        text += f", on only {here} of this machine's {count_gpus()} GPUs (see accelerate launch --multi_gpu)"
+    return text
 
 
 def keep_freed_memory() -> None:
@@ -143,3 +151,32 @@ def new_run_dir(args: Any, kind: str = "run") -> str:
         return str(folder)
     name = f"{getattr(args, 'preset', kind)}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return on_main(lambda: os.path.join("runs", name))
+
+
+class StopSignal:
+    """SIGTERM, Ctrl-C and a dropped connection ask a run to save at the end of its step."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator, self.number = accelerator, 0
+
+    def watch(self, until: ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as by nohup
+            for number in (signal.SIGTERM, signal.SIGINT, *([signal.SIGHUP] if hangs_up else [])):
+                until.callback(signal.signal, number, signal.signal(number, self.receive))
+
+    def receive(self, number: int, frame: object) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number, again = number, "" if "RANK" in os.environ else " Ctrl-C again stops at once."
+        if self.accelerator.is_main_process:
+            with suppress(OSError):  # the same Ctrl-C may have ended the reader of a pipe
+                os.write(2, f"\nSaving at the end of this step.{again}\n".encode())  # print is not re-entrant
+
+    def agreed(self) -> int:
+        """A signal may reach only one process, or reach them in different steps."""
+        return int(self.accelerator.gather(torch.tensor([self.number], device=self.accelerator.device)).max())
+
+
+def is_bf16() -> bool:
+    return is_initialized() and AcceleratorState().mixed_precision == "bf16"

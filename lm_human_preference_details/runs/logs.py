@@ -59,10 +59,10 @@ class Logs:
             os.truncate(path, size)
 
     def set_aside(self) -> None:
-        """With no checkpoint the stage starts again, and what it had logged is kept."""
-        if any(path.stat().st_size for path in self.paths()):
+        """With no checkpoint the stage starts again, and its logs and snapshots are kept apart."""
+        if any(path.stat().st_size for path in self.paths()) or (self.folder / "snapshots").exists():
             folder = Path(tempfile.mkdtemp(dir=self.folder, prefix=time.strftime("earlier-logs-%Y%m%d-%H%M%S-")))
-            for path in [*self.paths(), *self.folder.glob("curves.png")]:
+            for path in [*self.paths(), *self.folder.glob("curves.png"), *self.folder.glob("snapshots")]:
                 path.rename(folder / path.name)
             say(f"{self.folder} has no checkpoint, so it starts again. What it had logged is now in {folder}")
 

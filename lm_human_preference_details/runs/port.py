@@ -66,7 +66,8 @@ def translate(argv: Sequence[str]) -> tuple[list[str], dict[str, int]]:
             ours += [f"--{stage}{RENAMED[name]}={value}"]
         elif name in FOR_EACH_PROCESS:
             ours += [f"--{stage}{FOR_EACH_PROCESS[name]}={whole_number(flag, value) * processes}"]
-            ours += [f"--{stage}ppo.num-shards={processes}"] * name.startswith("ppo.")  # it whitened in each process
+            if name.startswith("ppo."):  # it whitened in each process
+                ours += [f"--{stage}ppo.num-shards={processes}"]
         elif name in ("gradient-accumulation-steps", "ppo.gradient-accumulation-steps"):
             accumulation[stage + name.removesuffix("gradient-accumulation-steps")] = whole_number(flag, value)
         elif stage and SHARED.fullmatch(name):

@@ -13,10 +13,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from lm_human_preference_details.messages import UserError, first_line, flag, say
+from lm_human_preference_details.messages import UserError, first_line, flag, moved, say
 from lm_human_preference_details.options import T, as_dict, flatten
 from lm_human_preference_details.runs import checkpoints, config, display, files, launch, logs
-from lm_human_preference_details.runs.signals import StopSignal
 from lm_human_preference_details.runs.tracking import Tracker
 
 
@@ -34,7 +33,7 @@ class Run:
         self.config = config.make_config(self.args, inputs, accelerator)
         self.sizes = {name: x for name, x in flatten(as_dict(args)).items() if name.endswith("batch_size")}
         self.lock = FileLock(self.dir / ".lock", blocking=False)  # the system frees it when its process dies
-        self.logs, self.signal, self.stepping = logs.Logs(self.dir), StopSignal(accelerator), ExitStack()
+        self.logs, self.signal, self.stepping = logs.Logs(self.dir), launch.StopSignal(accelerator), ExitStack()
         self.step = self.first_step = self.total_steps = 0
         self.clock_zero = self.step_started = time.monotonic()
 
@@ -154,6 +153,4 @@ class Run:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            from lm_human_preference_details.compat import moved_from_run
-
-            return moved_from_run(self, name)
+            return moved("moved_from_run")(self, name)

@@ -1,6 +1,7 @@
 """Models that cannot serve, and rows that are too long for them."""
 
 import inspect
+import re
 
 import torch
 import transformers
@@ -14,6 +15,10 @@ SUPPORTED = "Use a causal language model that takes position_ids and a 4D mask, 
 
 def check_base_model(config: PretrainedConfig, name: str) -> None:
     causal, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(config)
+    text = config.get_text_config()
+    layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    if any(re.search("mamba|linear|recurrent", layer) for layer in layers):
+        raise UserError(f"--base-model {name} has recurrent layers, which ignore the masks that hide our padding.")
     stock = kind in causal and kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     plain = stock and hasattr(config, "vocab_size") and not config.is_encoder_decoder
     if not plain or "position_ids" not in inspect.signature(causal[kind].forward).parameters:  # type: ignore
@@ -21,6 +26,15 @@ def check_base_model(config: PretrainedConfig, name: str) -> None:
     for setting, neutral in {"final_logit_softcapping": 0, "logit_scale": 1, "logits_scaling": 1}.items():
         if getattr(config, setting, None) not in (None, neutral):
             raise UserError(f"--base-model {name} soft-caps or scales its logits ({setting}), which is not supported.")
+
+
+def check_reward_head(config: PretrainedConfig) -> None:
+    with torch.device("meta"):
+        head = getattr(transformers.AutoModelForSequenceClassification.from_config(config), "score", None)
+    if not isinstance(head, torch.nn.Linear):
+        raise UserError(
+            f"a {config.model_type} classifier has no linear `score` to save a reward model in. {SUPPORTED}"
+        )
 
 
 def check_same_tokens(
@@ -59,9 +73,24 @@ def check_attention(lm: PreTrainedModel, name: str) -> None:
         )
 
 
+def bfloat16_error(lm: PreTrainedModel, tokens: torch.Tensor) -> float:
+    """Of a gradient under mixed precision, as a share of float32's. Only norms and biases, to save memory."""
+
+    def gradient(is_mixed: bool) -> torch.Tensor:
+        with torch.autocast(lm.device.type, torch.bfloat16, is_mixed):
+            hidden = lm.base_model(tokens[None, :-1]).last_hidden_state[0]
+        loss = torch.nn.functional.cross_entropy(lm.get_output_embeddings()(hidden.float()), tokens[1:])
+        return torch.cat(torch.autograd.grad(loss, [x for x in lm.base_model.parameters() if x.ndim == 1]))
+
+    with torch.enable_grad():
+        return (torch.dist(gradient(True), exact := gradient(False)) / exact.norm()).item()
+
+
 def context_length(config: PretrainedConfig) -> int | None:
-    """A sliding window counts as the limit too: our mask would attend beyond it."""
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window", "window_size"))
+    """A sliding window is a limit too, as our mask would attend beyond it. Past its own, LongRoPE changes all rows."""
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window", "window_size")]
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        limits += [rope.get("original_max_position_embeddings"), getattr(config, "original_max_position_embeddings", 0)]
     return min((limit for limit in limits if limit), default=None)
 
 
