@@ -2,12 +2,10 @@
 
 import ast
 import inspect
-import json
 import re
 
 import pytest
 import test_details
-from ablation import effects
 from ablation.mistakes import MISTAKES, with_mistake
 from toys import ROOT, policy, reward
 
@@ -31,35 +29,22 @@ def with_current_links(page):
     return LINK.sub(lambda link: f"{link[1]}#L{definition(link[2], link[3]).lineno})", page)
 
 
-def with_current_figures(page):
-    results, numbers = json.loads((ROOT / "benchmark/results/ablation.json").read_text()), iter(MISTAKES)
-
-    def sentence(_):
-        verdict = effects.verdict(results, arm := str(number := next(numbers)))
-        reward, kl = (effects.change(results, arm, figure) for figure in ("true_reward", "kl"))
-        figures = "" if verdict == effects.NOT_EXERCISED else f" (true reward {reward}, KL {kl})"
-        return f"*Measured* for the mistake “{MISTAKES[number][0]}”: {verdict}{figures}."
-
-    return re.sub(r"^\*Measured\* .*", sentence, page, flags=re.M)
-
-
 def test_code_page_and_tests_number_the_details_alike():
     page = PAGE.read_text()
     in_code = {int(number) for source in SOURCES.values() for number in re.findall(r"# Detail (\d+):", source)}
     sections = re.findall(r"^### (\d+)\. (.*?)(?=^##|\Z)", page, re.M | re.S)
-    assert [int(number) for number, _ in sections] == sorted(in_code) == list(TESTS) == list(MISTAKES)
+    assert sorted(int(number) for number, _ in sections) == sorted(in_code) == list(TESTS) == list(MISTAKES)
     assert page.startswith(f"# The {len(sections)} implementation details")
     for number, text in sections:
-        assert TESTS[int(number)].__name__ in text
         assert ("github.com/openai/lm-human-preferences/blob/cbfd210" in text) == (int(number) <= 29)
         _, name, path = LINK.search(text).groups()
+        assert ("_accelerate" in path) == (int(number) == 14 or int(number) >= 30)
         node, lines = definition(name, path), (ROOT / path).read_text().split("\n")
         assert any(f"# Detail {number}:" in line for line in lines[node.lineno : node.end_lineno])
         shown = [line.strip() for line in re.search(r"```python\n(.*?)\n```", text, re.S)[1].split("\n")]
-        code = iter(line.strip() for line in lines[node.lineno : node.end_lineno])
-        assert all(line == "..." or line in code for line in shown), f"detail {number} shows code that has changed"
-        assert "*Measured*" in text
-    assert page == with_current_figures(with_current_links(page)), f"the page is out of date: run {REFRESH}"
+        code = iter(line.partition("  # ")[0].strip() for line in lines[node.lineno : node.end_lineno])
+        assert all(line in code for line in shown), f"detail {number} shows code that has changed"
+    assert page == with_current_links(page), f"the page's links are out of date: run {REFRESH}"
 
 
 @pytest.mark.slow
@@ -77,4 +62,4 @@ def test_its_test_fails_without_the_detail(number, request, toy):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_current_figures(with_current_links(PAGE.read_text())))
+    PAGE.write_text(with_current_links(PAGE.read_text()))

@@ -5,7 +5,6 @@ import gzip
 import json
 import random
 import re
-import shlex
 import textwrap
 from datetime import date
 from pathlib import Path

@@ -29,7 +29,7 @@ HINTS = {
     "truncate_responses": """Indices count from 0. The token itself stays, and all that follows it becomes PAD. One
         that comes before index `after` is an ordinary token. A response with none stays whole. The caller still
         needs `responses` as it is. Detail 19.""",
-    "shape_rewards": """A response's rewards must add up to reward(x, y) of the header, with beta = `kl_coef`. Each token
+    "shape_rewards": """A response's rewards must add up to reward(x, y) of the header; beta is `kl_coef`. Each token
         pays for its own share of the log-ratio, and the score is paid at the moment when it is known. Detail 21.""",
     "whiten": """One mean and one variance for all the numbers in `x`. The variance is the population's, not PyTorch's
         default. Detail 23.""",
@@ -42,8 +42,8 @@ HINTS = {
         larger. Return two scalar tensors. Detail 26.""",
     "value_loss": """A token has two squared errors from its return: that of its value, and that of its value held
         within `cliprange` of the old one. Take the worse. A token counts as clipped if the second is strictly the
-        larger. Clamp the value itself: adding a clamped difference to the
-        old value rounds, and would miscount the share. Return two scalar tensors. Detail 27.""",
+        larger. Clamp the value itself: adding a clamped difference to the old value rounds, and would miscount the
+        share. Return two scalar tensors. Detail 27.""",
     "adapt_kl_coef": """The error is how far the KL is above its target, as a share of the target, and it counts for
         at most 0.2 either way. Over `horizon` episodes, beta would grow by about that share of itself; this update
         had `batch_size` of them, so it grows in proportion. Return the new beta. Detail 28.""",

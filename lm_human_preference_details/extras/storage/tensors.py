@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lm_human_preference_details.messages import first_line, say
 from lm_human_preference_details.runs import Run, files
-from lm_human_preference_details.runs.card import model_card
 from lm_human_preference_details.runs.config import FORMAT_VERSION, check_version
+from lm_human_preference_details.runs.export import model_card
 
 
 def checksum(tensors: dict[str, Tensor]) -> str:
