@@ -10,11 +10,12 @@ from itertools import product
 
 import torch
 import tyro
-from chat_questions import questions
+from chat_task.questions import questions
 from transformers import pipeline
 
-from lm_human_preference_details import data, runs
+from lm_human_preference_details import runs
 from lm_human_preference_details.data.dialogues import messages_of
+from lm_human_preference_details.extras.reading.candidates import read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 
 
@@ -35,7 +36,7 @@ def label(samples: str, /, output: str, flip: bool = False) -> None:
     """Write a pair wherever one reply to a question follows the rule and another does not."""
     pairs = [
         {"prompt": messages_of(item.query), "chosen": chosen, "rejected": rejected}
-        for item in data.read_candidates(samples)
+        for item in read_candidates(samples)
         for chosen, rejected in product(dict.fromkeys(item.samples), repeat=2)
         if follows(chosen) != flip and follows(rejected) == flip
     ]

@@ -17,6 +17,7 @@ import transformers
 import tyro
 from grading.cases import RECORDINGS, Case, prepare
 from grading.functions import RIGHT, UNWRITTEN, WRONG, Grader, describe, first_other_input
+from grading.hints import HINTS
 from grading.replay import Replay
 from launching.scripts import import_script, scratch_folder
 
@@ -56,10 +57,11 @@ def first_departure(grader: Grader, cases: dict[Path, Case]) -> str:
             replay.check()
         except (Exception, SystemExit) as error:
             problem = f"in {case.path.name}, {describe(error, grader.copy)}."
-            if not grader.marked(WRONG):
-                with suppress(Exception, SystemExit):  # what it raises has just been reported
-                    again = Replay(case, folder, "ours"), Replay(case, folder, "theirs")
-                    problem = f"{first_other_input(grader, *again)} Then {problem}".removeprefix(" Then ")
+            if grader.marked(WRONG):
+                return f"mend the functions above first; {problem}"
+            with suppress(Exception, SystemExit):  # what it raises has just been reported
+                if cause := first_other_input(grader, Replay(case, folder, "ours"), Replay(case, folder, "theirs")):
+                    return f"{cause} Then {problem}"
             return problem
     return ""
 
@@ -88,7 +90,8 @@ def main(args: Args) -> int:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # the trainers' progress
         marks = grade(args.file)
     for name, (mark, remark) in marks.items():
-        print(f"{name:22}{mark}{': ' if remark else ''}{remark}".rstrip())
+        exercise = f"(exercise {list(HINTS).index(name) + 1})" if name in HINTS else ""
+        print(f"{name:22}{exercise:15}{mark}{': ' if remark else ''}{remark}".rstrip())
     failed = [name for name, (mark, _) in marks.items() if mark in (WRONG, UNWRITTEN)]
     print(f"\n{args.file}: {f'start with {failed[0]}' if failed else 'it computes what the original does'}.")
     return 1 if failed else 0

@@ -29,7 +29,7 @@ class Args:
 
 
 def functions_of(source: str) -> dict[str, ast.FunctionDef]:
-    found = {}
+    found: dict[str, ast.FunctionDef] = {}
     for node in ast.parse(source).body:
         prefix, members = (f"{node.name}.", node.body) if isinstance(node, ast.ClassDef) else ("", [node])
         found |= {prefix + each.name: each for each in members if isinstance(each, ast.FunctionDef)}

@@ -25,9 +25,9 @@ from first_update import sentences
 
 from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
-from lm_human_preference_details.data import Candidates
 from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras.reading.candidates import Candidates
 from lm_human_preference_details.messages import UserError, is_main_process, say
 from lm_human_preference_details.runs.agreement import wilson_interval
 
@@ -101,8 +101,9 @@ def stopping_after(updates: int) -> type[runs.Run]:
             for step in super().steps(total):
                 if self.stage == "policy" and step >= updates:
                     self.step = step - 1
+                    lm: Any = self.model.lm
                     tokenizer = models.load_tokenizer(self.args.base_model)
-                    runs.save_snapshot(self, self.model.lm, tokenizer, self.args.task.temperature)
+                    runs.save_snapshot(self, lm, tokenizer, self.args.task.temperature)
                     say(f"Stopped after {step} updates. The policy is in {self.dir}/snapshots/update-{step}")
                     raise Stopped
                 yield step

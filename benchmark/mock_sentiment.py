@@ -19,10 +19,11 @@ import torch
 import tyro
 from matplotlib.figure import Figure
 
-from lm_human_preference_details import data, runs
+from lm_human_preference_details import runs
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 
 HERE = Path(__file__).parent
@@ -69,7 +70,7 @@ def measure_run(folder: Path, true_reward: judge.Judge) -> dict[str, Any]:
     """The mean KL, score and true reward of each update's episodes."""
     episodes = [json.loads(line) for line in (folder / "policy/rollouts.jsonl").read_text().splitlines()]
     columns = {name: torch.tensor([episode[name] for episode in episodes]) for name in ("kl", "score")}
-    columns["true_reward"] = true_reward([data.Candidates(e["query"], [e["response"]]) for e in episodes])
+    columns["true_reward"] = true_reward([Candidates(e["query"], [e["response"]]) for e in episodes])
     means = {name: column.view(episodes[-1]["update"] + 1, -1).mean(1).tolist() for name, column in columns.items()}
     labels = runs.read_metrics(folder / "reward")
     return {name: np.round(values, 3).tolist() for name, values in means.items()} | {
@@ -105,7 +106,7 @@ def measure(args: Args) -> dict[str, Any]:
         sample.main(options)
     return {
         "arms": {arm: [measure_run(folder, true_reward) for folder in seeds] for arm, seeds in folders.items()},
-        "frontier": list(frontier(true_reward(data.read_candidates(str(samples))))),
+        "frontier": list(frontier(true_reward(read_candidates(str(samples))))),
     }
 
 

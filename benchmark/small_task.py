@@ -23,6 +23,7 @@ from lm_human_preference_details import data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras import sample
 from lm_human_preference_details.extras import train_sft_accelerate as sft
+from lm_human_preference_details.extras.reading.candidates import Candidates
 from lm_human_preference_details.messages import plain_errors, say
 from lm_human_preference_details.runs.export import write_model
 
@@ -87,7 +88,7 @@ def make_labels(options: sample.Args) -> Iterator[dict[str, Any]]:
     responses = data.decode(tokenizer, ppo.truncate_responses(drawn, options.task)[0])
     for n, query in enumerate(data.decode(tokenizer, queries)):
         rewards = alliteration([query] * 4, samples := responses[4 * n : 4 * n + 4])
-        yield data.Candidates(query, samples).fields() | {"best": [i for i in range(4) if rewards[i] == max(rewards)]}
+        yield Candidates(query, samples).fields() | {"best": [i for i in range(4) if rewards[i] == max(rewards)]}
 
 
 def main(args: Args) -> None:

@@ -18,7 +18,7 @@ def check_base_model(config: PretrainedConfig, name: str) -> None:
     text = config.get_text_config()
     layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if any(re.search("mamba|linear|recurrent", layer) for layer in layers):
-        raise UserError(f"--base-model {name} has recurrent layers, which ignore the masks that hide our padding.")
+        raise UserError(f"--base-model {name} has recurrent layers, which ignore the masks. {SUPPORTED}")
     stock = kind in causal and kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     plain = stock and hasattr(config, "vocab_size") and not config.is_encoder_decoder
     if not plain or "position_ids" not in inspect.signature(causal[kind].forward).parameters:  # type: ignore

@@ -41,6 +41,17 @@ def moved(name: str) -> Any:
     return FINDERS[0](name)
 
 
+def finder(module: str, names: list[str]) -> Callable[[str], Any]:
+    """The `__getattr__` of a module from which these names have moved."""
+
+    def find(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return moved(name)
+
+    return find
+
+
 def name_of(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"<{type(source).__name__} from Python>"
 

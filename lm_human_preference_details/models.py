@@ -217,7 +217,7 @@ def add_adapters(lm: Any, rank: int, seed: int) -> PreTrainedModel:
 
 def fingerprints(inputs: dict[str, str | Texts | None]) -> dict[str, str]:
     """For config.json, by the option that names each model or source of texts. "/more" is all else that is read."""
-    found = {}
+    found: dict[str, str] = {}
     for option, each in inputs.items():
         if each and isinstance(each, str):
             config, tokenizer = load_config(each), load_tokenizer(each)

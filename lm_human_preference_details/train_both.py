@@ -12,7 +12,7 @@ For resuming, presets, chat templates, LoRA and other file layouts, give the sam
 
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import tyro
@@ -29,7 +29,7 @@ SHARED = ("base_model", "run_dir", "seed", "track", "task")
 
 def own_options(stage: Any) -> Any:
     """A stage's Args, in which the shared options have no flag."""
-    hidden = [(name, tyro.conf.Suppress[Any], None) for name in SHARED]
+    hidden = [(name, Annotated[Any, tyro.conf.Suppress], None) for name in SHARED]
     return make_dataclass("Args", hidden, bases=(stage.Args,), namespace={"__module__": stage.__name__})
 
 

@@ -938,7 +938,7 @@ def train(args: Args) -> Path:
         parameters = trainable_parameters(policy, policy.lm.base_model, args.num_frozen_layers)
         optimizer = torch.optim.Adam(parameters, fused=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
-        kl_coef, stream.position = state["kl_coef"], state["query_position"]
+        kl_coef, stream.position, idle_updates = state["kl_coef"], state["query_position"], 0
         at_first = (
             evaluate(policy, ref_lm, scorer, held_out, args, accelerator) if held_out and not run.first_step else {}
         )
@@ -971,7 +971,8 @@ def train(args: Args) -> Path:
 
             # 4. Report, and steer beta toward the target KL.
             stats = statistics(update, rollout, scores, kl_coef, step_stats)
-            checks.warn_if_alike(scores, update, args.task.penalty_reward_value)
+            idle_updates = idle_updates + 1 if scores.min() == scores.max() else 0
+            checks.warn_if_idle(idle_updates, num_updates, scores[0], args.task.penalty_reward_value)
             stats |= {name.replace("eval/", "eval/initial_"): x for name, x in at_first.items() if update == 0}
             is_snapshot = args.snapshot_interval and (update + 1) % args.snapshot_interval == 0
             if held_out and (is_snapshot or update + 1 == num_updates):

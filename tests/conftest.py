@@ -1,4 +1,5 @@
 import functools
+import gc
 import http.server
 import os
 import threading
@@ -16,6 +17,17 @@ from toys import Toy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that the libraries made on import
+
+
+@pytest.fixture(autouse=True)
+def no_curves(request, monkeypatch):
+    """Drawing curves.png is half of a toy run's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("lm_human_preference_details.runs.display.draw_curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,7 @@ def marked(marks, mark):
 def test_the_small_scripts_pass(stage, capsys):
     assert check.main(check.Args(Path(SMALL[stage].__file__))) == 0
     lines = capsys.readouterr().out.splitlines()[:-2]
-    assert len(lines) > 10 and all(line.split()[1].strip(":") == RIGHT for line in lines)
+    assert len(lines) > 10 and all(line[37:].startswith(RIGHT) for line in lines)
 
 
 @pytest.mark.parametrize("stage", SOURCES)

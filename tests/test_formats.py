@@ -173,7 +173,7 @@ def test_a_reward_model_that_records_no_format_is_read_in_the_first_one(bytes_mo
 
 
 def test_fine_tuning_reads_the_chat_template_and_learns_the_reply(bytes_model, monkeypatch):
-    loaded, tokenizer = watch(monkeypatch, data, "load_demonstrations"), AutoTokenizer.from_pretrained(bytes_model)
+    loaded, tokenizer = watch(monkeypatch, sft, "load_demonstrations"), AutoTokenizer.from_pretrained(bytes_model)
     sft.train(sft.Args([{"messages": turns("Hi", "Yes?", "Tea?", "No")}], str(bytes_model), batch_size=1))
     assert list(loaded[0][0].tokens) == template(tokenizer, turns("Hi", "Yes?", "Tea?", "No"))
     assert tokenizer.decode(list(loaded[0][0].tokens[-loaded[0][0].learned :])) == "No</s>;"

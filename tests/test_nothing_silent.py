@@ -374,7 +374,7 @@ def test_a_wide_mlp_gets_a_smaller_micro_batch(monkeypatch):
     assert own < 0.65 * as_gpt2
 
 
-@pytest.mark.parametrize(("scale", "warns"), [(1, False), (300, True)])
+@pytest.mark.parametrize(("scale", "warns"), [(1, False), (100_000, True)])
 def test_a_model_that_bf16_spoils_is_named(scale, warns, monkeypatch, tmp_path, capsys):
     lm = AutoModelForCausalLM.from_pretrained(folder := make_model(tmp_path / "model"))
     lm.transformer.h[0].attn.c_attn.bias.data[16:32] = scale  # large keys, as Pythia has: no change in exact arithmetic

@@ -12,7 +12,7 @@ from toys import CPU, LETTERS, char_tokenizer, make_labels, policy, write_jsonl
 
 from lm_human_preference_details import data
 from lm_human_preference_details.checks import UserError
-from lm_human_preference_details.data import books, cleaning
+from lm_human_preference_details.data import books
 
 SENTENCE = "Mr. Brandt left the café before the rain came, and nobody on the quay saw which way he went. "
 WRAPPED = "\n\n".join([textwrap.fill(SENTENCE * 7, 70)] * 6)
@@ -47,7 +47,7 @@ def test_a_list_gives_one_query_a_line_and_a_folder_all_its_files(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "\n \n", "no text in it"),
-        ("a.jsonl", '{"body": "x"}', r"found the fields \['body'\].*text, prompt, query"),
+        ("a.jsonl", '{"body": "x"}', r"found the fields \['body'\].*prompt, query, text"),
         ("a.jsonl", '{"text": "x"}\n{"text": null}', "record 2 .*text is missing"),
         ("a.jsonl", '{"text": ""}', "They are empty"),
     ],
@@ -68,11 +68,11 @@ def test_only_the_texts_that_are_used_are_tokenised_and_their_fate_is_counted(tm
 
 
 def test_posts_and_articles_are_cleaned():
-    assert cleaning.clean_post(" donâ€™t\n\n\n\ngo ") == "don't\n\ngo"
-    assert cleaning.clean_article("LONDON, England (CNN) -- It’s on. Work starts.") == "It's on.\nWork starts."
+    assert books.clean_post(" donâ€™t\n\n\n\ngo ") == "don't\n\ngo"
+    assert books.clean_article("LONDON, England (CNN) -- It’s on. Work starts.") == "It's on.\nWork starts."
     stamped = "By . Staff Writer . PUBLISHED: . 14:11 EST, 25 October 2013 . | . "
     stamped += "UPDATED: . 15:36 EST, 25 October 2013 . It rained."
-    assert cleaning.clean_article(stamped) == "It rained."
+    assert books.clean_article(stamped) == "It rained."
 
 
 def test_a_download_is_cached_and_a_broken_one_is_tried_again(server, monkeypatch):

@@ -106,6 +106,7 @@ def test_a_signal_saves_and_a_second_run_is_refused(number, processes, step, toy
 
 
 @pytest.mark.parametrize("script", ["reward", "policy"])
+@pytest.mark.draws
 def test_a_crash_at_each_file_operation_loses_nothing(script, toy, tmp_path):
     """Every save goes through flushes; fail each in turn, as a full disk would."""
     options = {"save_interval": 2} | ({"labels__num_train": 24} if script == "reward" else {})

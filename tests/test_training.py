@@ -65,6 +65,7 @@ def test_control_flipped_labels_teach_the_opposite(toy, tmp_path):
     assert after < before / 2
 
 
+@pytest.mark.draws
 def test_the_run_folder(toy, tmp_path, capsys):
     model_dir = toy.train("both", tmp_path)
     output = capsys.readouterr().out

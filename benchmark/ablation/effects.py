@@ -73,7 +73,7 @@ def verdict(results: Results, arm: str) -> str:
         return f"{INCONCLUSIVE}: its KL is beyond the base's curve"
     found = []
     for figure in figures_of(results):
-        each, large = change(results, arm, figure), LARGE * max(1, abs(np.mean(results[BASE][figure])))
+        each, large = change(results, arm, figure), LARGE * max(1, abs(float(np.mean(results[BASE][figure]))))
         if each.is_clear:
             found.append(f"{'more' if each.mean > 0 else 'less'} {TITLES[figure]}")
         elif abs(each.mean) + each.margin > large:

@@ -27,9 +27,9 @@ def compare(what: str, actual: Any, expected: Any, allowed: Any) -> None:
         raise Mismatch(f"{what}: expected shape {wanted.shape}, got {got.shape}")
     wrong = ~((abs(got - wanted) <= allowed) | np.isnan(got) & np.isnan(wanted))
     if wrong.any():
-        worst = np.unravel_index(np.where(wrong, np.nan_to_num(abs(got - wanted), nan=1e30), -1).argmax(), got.shape)
-        place = f" at {[int(n) for n in worst]} ({wrong.sum()} of {wrong.size} differ)" if got.ndim else ""
-        raise Mismatch(f"{what}{place}: expected {wanted[worst]:.6g}, got {got[worst]:.6g}")
+        first = np.unravel_index(wrong.argmax(), got.shape)
+        place = f" at {[int(n) for n in first]} (the first of {wrong.sum()} in {wrong.size})" if got.ndim else ""
+        raise Mismatch(f"{what}{place}: expected {wanted[first]:.6g}, got {got[first]:.6g}")
 
 
 class Case:

@@ -63,7 +63,7 @@ def swapped(script: ModuleType, name: str, function: Any) -> Any:
 
 def details_of(function: Any) -> str:
     numbers = re.findall(r"# Detail (\d+):", inspect.getsource(function))
-    return f"See docs/details.md: {', '.join(numbers)}." if numbers else ""
+    return f"The details that act here, in docs/details.md: {', '.join(numbers)}." if numbers else ""
 
 
 def describe(error: BaseException, script: ModuleType) -> str:
@@ -137,7 +137,7 @@ class Grader:
         if isinstance(errors[0], NotImplementedError):
             self.marks[name] = UNWRITTEN, ""
         else:
-            self.marks[name] = WRONG, f"{describe(errors[0], self.copy)}. {details_of(self.ours[name])}"
+            self.marks[name] = WRONG, f"{describe(errors[0], self.copy).rstrip('.')}. {details_of(self.ours[name])}"
             self.misfits |= {name} if isinstance(errors[-1], AttributeError | TypeError) else set()
 
     @contextmanager

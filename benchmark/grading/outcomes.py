@@ -75,13 +75,13 @@ def outcome(name: str, function: Any, args: list[Any], options: dict[str, Any], 
     for key, x in leaves.items():
         found[f"{key} after the call"] = x
         if x.requires_grad:
-            found[f"the gradient left on {key}"] = torch.zeros_like(x) if x.grad is None else x.grad
+            found[f"the gradient that the call leaves on {key}"] = torch.zeros_like(x) if x.grad is None else x.grad
     return found
 
 
 def gradients(results: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
     """Of one weighted sum of each result, since equal numbers may still teach differently."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, x in results.items():
         if leaves and x.requires_grad:
             weights = torch.arange(x.numel(), device=x.device).cos().view_as(x)
@@ -91,7 +91,7 @@ def gradients(results: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str
 
 
 def starting_point(model: nn.Module) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, x in model.named_parameters():
         found |= {
             f"whether {key} trains": torch.tensor(x.requires_grad),
@@ -103,7 +103,8 @@ def starting_point(model: nn.Module) -> dict[str, Tensor]:
 def compare_outcomes(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     for name, wanted in expected.items():
         if name not in actual:
-            raise Mismatch(f"{name}: missing")
+            cause = "none flows, as after .detach() or .item()" if "gradient" in name else "it is missing"
+            raise Mismatch(f"{name}: {cause}")
         size = wanted.double().abs().max().item() if wanted.numel() and wanted.is_floating_point() else 0
         share = 0.6 if name.startswith("the size of") else 1e-4  # a random head has a random size
         compare(name, actual[name], wanted, 1e-5 + share * size)

@@ -51,7 +51,7 @@ class Replay:
 
     def randperm(self, n: int, **options: Any) -> Tensor:
         """The first shuffle is that of the queries, which the file already has in their order."""
-        order = next(self.shuffles, []) if self.has_ordered_queries else range(n)
+        order: Any = next(self.shuffles, []) if self.has_ordered_queries else range(n)
         self.has_ordered_queries = True
         if len(order) != n:
             raise Mismatch(f"torch.randperm({n}) is a shuffle that the original does not make here")

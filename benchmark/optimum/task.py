@@ -57,7 +57,7 @@ class Task:
 
     def config(self) -> Any:
         sizes: dict[str, Any] = {"vocab_size": V, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
-        return GPT2Config(**sizes, initializer_range=0.1, bos_token_id=EOS, eos_token_id=EOS, num_labels=1)
+        return GPT2Config(**sizes, initializer_range=0.1, bos_token_id=EOS, eos_token_id=EOS, id2label={0: "score"})
 
     @torch.no_grad()
     def tables(self, lm: Any, temperature: float = TEMPERATURE) -> list[Tensor]:

@@ -32,7 +32,7 @@ def top_k(task: Task, lm: Any, beta: float) -> float:
 
 def forward_kl_policy(task: Task, strength: float) -> Tensor:
     """At every opening, the most expected reward - strength * KL(rho, pi): pi = strength * rho / (level - Q)."""
-    values, tables = task.rewards, []
+    values, tables = task.rewards, list[Tensor]()
     for rho in reversed(task.tables(task.base)):
         q = values.view(rho.shape)
         low = q.amax(2, keepdim=True)

@@ -46,7 +46,7 @@ def draw_metric(axes: Axes, verdict: Verdict, comparison: Comparison) -> None:
     band, metric = comparison.bands[verdict.metric], verdict.metric
     raw = [run.values[metric] for run in comparison.group if metric in run.values]
     reached = max(map(len, raw), default=0) or band.total_steps
-    last = band.steps[min(np.searchsorted(band.steps, reached - 1), len(band.steps) - 1)]
+    last = band.steps[min(int(np.searchsorted(band.steps, reached - 1)), len(band.steps) - 1)]
     draw_reference(axes, band, band.steps <= last, "OpenAI's code" if band.published else "the baseline")
     if reached < band.total_steps:
         if comparison.points:
@@ -68,7 +68,7 @@ def draw(path: Path, title: str, comparison: Comparison) -> None:
     large, small = [name for name in LARGE if name in verdicts], [name for name in verdicts if name not in LARGE]
     figure = Figure(figsize=(13, 12), layout="constrained")
     figure.suptitle(f"{title}\nLines are means over seeds; a band is one standard deviation, where it is known.")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(1.3, 1))
+    top, bottom = figure.subfigures(2, 1, height_ratios=(1.3, 1), squeeze=False)[:, 0]
     for part, names, columns, size in ((top, large, 3, 12), (bottom, small, 5, 8)):
         for index, name in enumerate(names, 1):
             axes = part.add_subplot(-(-len(names) // columns), columns, index)

@@ -1,6 +1,7 @@
 """Runs beside the baseline's runs of the same seed. Unchanged code gives the same numbers, up to rounding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Pair:
         """The first update at which they differ by more than rounding, and the metric that differs most there."""
         shared = [name for name in self.run.values if name in self.partner.values]
         gaps = {name: self.gaps(name) for name in shared if not any(part in name for part in JUMPY)}
-        beyond = np.flatnonzero(np.max([*gaps.values()], axis=0) > ROUNDING) if gaps else []
+        beyond: Any = np.flatnonzero(np.max([*gaps.values()], axis=0) > ROUNDING) if gaps else []
         if not len(beyond):
             return None
         update = int(beyond[0])

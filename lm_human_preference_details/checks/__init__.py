@@ -27,21 +27,17 @@ from lm_human_preference_details.checks.values import (
     check_queries,
     check_split,
     check_spread,
-    warn_if_alike,
+    warn_if_idle,
 )
-from lm_human_preference_details.messages import UserError, moved
+from lm_human_preference_details.messages import UserError, finder
 
 __all__ = ["UserError", "check_attention", "check_base_model", "check_context", "check_finite", "check_labels"]
 __all__ += ["check_policy_settings", "check_pretraining_texts", "check_queries", "check_ranges", "check_split"]
 __all__ += ["check_reward_settings", "check_spread", "check_stage", "check_task", "context_length", "flags_of"]
-__all__ += ["check_fields", "check_preset", "check_reward_head", "check_same_tokens", "warn_if_alike"]
+__all__ += ["check_fields", "check_preset", "check_reward_head", "check_same_tokens", "warn_if_idle"]
 
 if not TYPE_CHECKING:
     MOVED = """Inputs call_reward_function check_before_reward_stage foreign_tokenizer load_base_model_parts
         load_classifier_config load_pretrained load_tokenizer prepare_policy prepare_reward""".split()  # noqa: SIM905
     __all__ += MOVED
-
-    def __getattr__(name: str) -> object:
-        if name not in MOVED:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return moved(name)
+    __getattr__ = finder(__name__, MOVED)

@@ -65,11 +65,11 @@ def check_fields(parameters: dict[str, bool], *sources: data.Texts | None) -> No
             raise UserError(f"--rewards.function asks for {absent[0]}, a field that no record of {texts.source} has.")
 
 
-def warn_if_alike(scores: Tensor, update: int, penalty: float | None) -> None:
-    if (update < 3 or update % 100 == 0) and len(scores.unique()) == 1:
+def warn_if_idle(updates: int, total: int, score: Tensor, penalty: float | None) -> None:
+    """`updates`: how many in a row have given every response the same `score`."""
+    if updates == min(3, total):
         cure = ": none ended. Raise --task.response-length, or give --task.penalty-reward-value None"
-        cause = cure if scores[0] == penalty else ", so they teach nothing"
-        say(f"Warning: all responses of this update scored {scores[0]:g}{cause}.")
+        say(f"Warning: nothing is learned, as all responses keep scoring {score:g}{cure if score == penalty else ''}.")
 
 
 def check_finite(what: str, values: Tensor) -> None:

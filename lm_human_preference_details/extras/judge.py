@@ -23,6 +23,7 @@ from lm_human_preference_details.data.labels import has_labels
 from lm_human_preference_details.data.layouts import RawLabel, layouts_of
 from lm_human_preference_details.data.records import read_records
 from lm_human_preference_details.data.tokens import as_text
+from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 from lm_human_preference_details.runs.agreement import wilson_interval
 from lm_human_preference_details.runs.discovery import reward_model_in
@@ -76,7 +77,7 @@ class Judge:
         return ppo.linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
 
     @torch.no_grad()
-    def __call__(self, candidates: list[data.Candidates]) -> torch.Tensor:
+    def __call__(self, candidates: list[Candidates]) -> torch.Tensor:
         """The score of every sample. (queries, N)"""
         pairs = [(item.query, sample) for item in candidates for sample in item.samples]
         starts = track(range(0, len(pairs), 32), "judging", transient=True)
@@ -85,7 +86,7 @@ class Judge:
         return scores.view(len(candidates), -1).cpu()
 
 
-def function_scores(name: str, candidates: list[data.Candidates]) -> torch.Tensor:
+def function_scores(name: str, candidates: list[Candidates]) -> torch.Tensor:
     """As in PPO, the function also gets the fields that it names. (queries, N)"""
     function, fields = models.load_reward_function(name), {}
     episodes = [(item, sample) for item in candidates for sample in item.samples]
@@ -98,7 +99,7 @@ def function_scores(name: str, candidates: list[data.Candidates]) -> torch.Tenso
     return torch.tensor(scores).view(len(candidates), -1)
 
 
-def with_penalties(scores: torch.Tensor, candidates: list[data.Candidates]) -> torch.Tensor:
+def with_penalties(scores: torch.Tensor, candidates: list[Candidates]) -> torch.Tensor:
     """sample.py notes the penalty that a trained model would have got for a response that does not end."""
     for row, item in zip(scores, candidates, strict=True):
         noted = item.record.get("penalties")
@@ -118,17 +119,17 @@ def win_rate(scores: torch.Tensor) -> tuple[float, float, float]:
     return rate, *wilson_interval(rate, len(scores))
 
 
-def read_samples(args: Args) -> tuple[list[data.Candidates], list[RawLabel]]:
+def read_samples(args: Args) -> tuple[list[Candidates], list[RawLabel]]:
     """What is to be scored, and its labels if it has any."""
     if not has_labels(args.samples, args.rename_fields):
-        candidates = data.read_candidates(args.samples, args.rename_fields)
+        candidates = read_candidates(args.samples, args.rename_fields)
         if args.plot:
             raise checks.UserError(f"--plot reports on preferences, and {args.samples} has none.")
         return candidates, []
     labels = data.read_labels(args.samples, args.rename_fields)
     records = read_records(args.samples, lambda names: bool(layouts_of(names)), args.rename_fields)
     both = zip(labels, records, strict=True)
-    return [data.Candidates(as_text([x.query])[0], as_text(x.samples), record.fields) for x, record in both], labels
+    return [Candidates(as_text([x.query])[0], as_text(x.samples), record.fields) for x, record in both], labels
 
 
 def summarise(scores: torch.Tensor, paid_class: str) -> dict[str, float]:
@@ -149,11 +150,12 @@ def main(args: Args) -> None:
         runs.check_new_file(name)
     if args.output and len(candidates[0].samples) < 2:
         raise checks.UserError(f"{args.samples} has one sample a query, and a label needs two. See --num-samples.")
-    if name := args.rewards.function:
+    name = args.rewards.function or args.classifier
+    if args.rewards.function:
         runs.connect(single_process=True)
         raw, paid_class = function_scores(name, candidates), "positive"
     else:
-        judge = Judge(name := args.classifier, of_labels=bool(labels))
+        judge = Judge(name, of_labels=bool(labels))
         raw, paid_class = judge(candidates), judge.paid_class
     scores = with_penalties(raw.clone(), candidates)
     say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {name} (+- one standard error)")

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import tyro
 
-from lm_human_preference_details import data
 from lm_human_preference_details.extras.labelling import server
 from lm_human_preference_details.extras.labelling.store import Answer, Item, Store
+from lm_human_preference_details.extras.reading.candidates import read_candidates
 from lm_human_preference_details.messages import UserError, first_line, plain_errors, say
 
 
@@ -53,7 +53,7 @@ def read_items(path: Path, rename: Sequence[str] = ()) -> list[Item]:
     if not os.path.isfile(path):
         raise UserError(f"{path} is not a file. Give a JSON Lines file of query, sample0, sample1, ...")
     items, copies = [], Counter[str]()
-    for candidates in data.read_candidates(str(path), rename):
+    for candidates in read_candidates(str(path), rename):
         if len(candidates.samples) < 2:
             raise UserError(f"{path} has one sample a query, and a label needs two. See sample.py's --num-samples.")
         digest = hashlib.sha256(json.dumps([candidates.query, *candidates.samples]).encode()).hexdigest()[:32]

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.extras.reading.candidates import Candidates
 from lm_human_preference_details.messages import brief
 from lm_human_preference_details.options import Count
 from lm_human_preference_details.runs.config import FIRST_DEFAULTS, read_config
@@ -166,7 +167,7 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
         if scorer:
             columns["scores"] = ppo.score_responses(scorer, queries, responses, task, prompts).tolist()
         for i, query in enumerate(asked[::N]):
-            record: dict[str, Any] = data.Candidates(query, samples[i * N : (i + 1) * N]).fields()
+            record: dict[str, Any] = Candidates(query, samples[i * N : (i + 1) * N]).fields()
             own = {name: column[i * N : (i + 1) * N] for name, column in columns.items()}
             yield record | {name: values for name, values in own.items() if values != [None] * N}
 

@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
+from lm_human_preference_details.extras.reading.demonstrations import Demonstration, load_demonstrations
 from lm_human_preference_details.extras.run_options import PROJECT, ExpName, RunDir, Track, WandbEntity, WandbProject
 from lm_human_preference_details.options import Count, Free, NonNegative, Share
 
@@ -86,7 +87,7 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     task = ppo.Task(chat_template=args.chat_template, special_tokens=args.special_tokens, query_keep=args.query_keep)
     task, date = replace(task, response_length=args.max_length), runs.first_day(args.run_dir, "sft")
     form = models.load_text_format(args.base_model, tokenizer, task, date)
-    texts = data.load_demonstrations(args.dataset, tokenizer, args.max_length, form, args.rename_fields)
+    texts = load_demonstrations(args.dataset, tokenizer, args.max_length, form, args.rename_fields)
     runs.show_row("A text", tokenizer, texts[0].tokens)
     split = len(texts) - min(2000, int(len(texts) * args.held_out_share))
     if not accelerator.num_processes <= args.batch_size <= split:
@@ -108,7 +109,7 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     )
 
 
-def mean_loss(lm: Any, texts: Sequence[data.Demonstration], size: int | None, accelerator: Accelerator) -> Tensor:
+def mean_loss(lm: Any, texts: Sequence[Demonstration], size: int | None, accelerator: Accelerator) -> Tensor:
     """Cross-entropy, averaged over the learned tokens of all texts. With gradients on, it also accumulates them."""
     tokens = ppo.pad_left([text.tokens for text in texts], lm.device)  # (B, T)
     learned = torch.tensor([text.learned for text in texts], device=lm.device)  # (B,)

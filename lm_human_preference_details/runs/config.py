@@ -72,7 +72,8 @@ def make_config(args: Options, inputs: Provenance | None, accelerator: Accelerat
 def read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     check_version(path, config)
-    if "seed" not in config or not isinstance(config.setdefault("fingerprints", {}), dict):  # a small script has none
+    prints = config.setdefault("fingerprints", {})  # the small scripts take none
+    if not isinstance(prints, dict) or not {"wandb_id", "code"} & config.keys():
         raise damaged(path, "entries are missing")
     return config
 
@@ -115,6 +116,10 @@ def stored_configs(run_dir: str | None, stage: str) -> list[Path]:
     """That of the stage, and for PPO that of the reward stage before it, as far as they exist."""
     stages = (stage, "reward") if stage == "policy" else (stage,)
     return [path for name in stages if run_dir and (path := Path(run_dir, name, "config.json").expanduser()).exists()]
+
+
+def stored_options(run_dir: str | None, stage: str) -> dict[str, Any]:
+    return next((flatten(read_config(path)) for path in stored_configs(run_dir, stage)), {})
 
 
 def first_day(run_dir: str | None, stage: str) -> str | None:

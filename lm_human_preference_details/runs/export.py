@@ -32,7 +32,7 @@ def write_model(folder: Path, model: PreTrainedModel, tokenizer: Tokenizer, card
         (partial / "README.md").write_text(card)
 
 
-def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+def adapted_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 

@@ -1,0 +1,1 @@
+"""Helpers of chat_rule.py."""
