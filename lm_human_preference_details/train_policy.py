@@ -398,7 +398,7 @@ def train(args: Args) -> Path:
     reward_model = load_reward_model(args.rewards.trained_model or f"{args.run_dir}/reward/model", tokenizer, task)
     stream = query_stream(task, tokenizer)
     policy, ref_policy = Policy(lm, task.temperature), Policy(deepcopy(lm), task.temperature)  # pi, and rho
-    parallel_policy, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters()))  # the same weights
+    parallel, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters(), fused=True))  # same weights
     if accelerator.is_main_process:
         config = asdict(args) | {"task": asdict(task)}
         config["ppo"]["num_shards"] = accelerator.num_processes
@@ -425,7 +425,7 @@ def train(args: Args) -> Path:
             # Detail 22: in each epoch, each process shuffles its own episodes anew. [train_policy.py:184-188]
             for rows in torch.randperm(len(queries)).chunk(ppo.nminibatches):
                 minibatch = Rollout(*(x[rows] for x in rollout))
-                steps.append(backward_loss(parallel_policy, minibatch, rewards[rows], ppo, accelerator))
+                steps.append(backward_loss(parallel, minibatch, rewards[rows], ppo, accelerator))
                 adam_step(optimizer, lr, t := t + 1)
 
         # 4. Report, and steer beta. All processes see the same mean KL, so their betas stay equal.

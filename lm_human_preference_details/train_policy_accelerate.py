@@ -3,7 +3,7 @@
     accelerate launch --num_processes 8 lm_human_preference_details/train_policy_accelerate.py
     python lm_human_preference_details/train_policy_accelerate.py --preset demo
 
-`train`, at the bottom, is the algorithm. A "Detail" is a choice that the paper leaves out; it cites the line of
+This is train_policy.py for long runs: read that first. A "Detail" is a choice that the paper omits, with the line of
 github.com/openai/lm-human-preferences that makes it. Departures from that code, none of which changes the method:
 - The original whitens inside each of its 8 ranks, which makes the number of GPUs a hyperparameter. Here that
   number is --ppo.num-shards, and any number of processes gives the same run.
@@ -939,15 +939,13 @@ def train(args: Args) -> Path:
         optimizer = torch.optim.Adam(parameters, fused=True)
         state = run.start(policy, optimizer) or {"kl_coef": args.rewards.kl_coef, "query_position": 0}
         kl_coef, stream.position, idle_updates = state["kl_coef"], state["query_position"], 0
-        at_first = (
-            evaluate(policy, ref_lm, scorer, held_out, args, accelerator) if held_out and not run.first_step else {}
-        )
 
         # Detail 29: the number of updates rounds up, and the learning rate falls in a line over them, so that
         # the policy settles. It is constant within an update. Original: train_policy.py:78-84.
         num_updates = math.ceil(ppo.total_episodes / ppo.batch_size)
         for update in run.steps(num_updates):
             lr = ppo.lr * (1 - update / num_updates)
+            before = evaluate(policy, ref_lm, scorer, held_out, args, accelerator) if held_out and not update else {}
 
             # 1. Answer a batch of queries: y ~ pi(. | x).
             queries, contexts = stream.take(ppo.batch_size)
@@ -973,7 +971,7 @@ def train(args: Args) -> Path:
             stats = statistics(update, rollout, scores, kl_coef, step_stats)
             idle_updates = idle_updates + 1 if scores.min() == scores.max() else 0
             checks.warn_if_idle(idle_updates, num_updates, scores[0], args.task.penalty_reward_value)
-            stats |= {name.replace("eval/", "eval/initial_"): x for name, x in at_first.items() if update == 0}
+            stats |= {name.replace("eval/", "eval/initial_"): x for name, x in before.items()}
             is_snapshot = args.snapshot_interval and (update + 1) % args.snapshot_interval == 0
             if held_out and (is_snapshot or update + 1 == num_updates):
                 stats |= evaluate(policy, ref_lm, scorer, held_out, args, accelerator)
@@ -987,10 +985,8 @@ def train(args: Args) -> Path:
 
         say(inputs.texts.summary())
         if previews:
-            start = (
-                load_model(AutoModelForCausalLM, args.initial_policy, accelerator) if args.initial_policy else ref_lm
-            )
-            preview(start, policy.lm, previews, args)
+            start = args.initial_policy and load_model(AutoModelForCausalLM, args.initial_policy, accelerator)
+            preview(start or ref_lm, policy.lm, previews, args)
         runs.save_language_model(run, policy.lm, inputs.tokenizer, args.task.temperature)
         return run.model_dir
 

@@ -62,7 +62,7 @@ class Args:
     label_dataset: str = "sentiment/offline_5k.json"  # OpenAI's, or JSON with query, sample0, sample1, ..., best
     labels: Labels = field(default_factory=Labels)
     batch_size: int = 32  # labels in a step, over all processes
-    micro_batch_size: int = 4  # labels that a process holds in memory at once
+    micro_batch_size: int = 8  # labels that a process holds in memory at once
     lr: float = 5e-5  # the learning rate of the first step
     normalize_samples: int = 256  # responses to sample for each normalisation; 0: never normalise
     rollout_batch_size: int = 512  # they are sampled in whole batches of this size
@@ -305,7 +305,7 @@ def train(args: Args) -> Path:
     hf.logging.set_verbosity_error()  # or the library warns that the head is new
     classifier, _ = load_model(hf.AutoModelForSequenceClassification, args.base_model, args.task, num_labels=1)
     model = RewardModel(classifier)
-    parallel_model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    parallel_model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
     if accelerator.is_main_process:
         start_logs(folder, asdict(args))
 

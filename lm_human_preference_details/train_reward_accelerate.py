@@ -3,7 +3,7 @@
     accelerate launch --num_processes 8 lm_human_preference_details/train_reward_accelerate.py
     python lm_human_preference_details/train_reward_accelerate.py --preset demo
 
-`train`, at the bottom, is the algorithm. A "Detail" is a choice that the paper leaves out; it cites the line of
+This is train_reward.py for long runs: read that first. A "Detail" is a choice that the paper omits, with the line of
 github.com/openai/lm-human-preferences that makes it. Departures from that code, none of which changes the method:
 - Padding is on the left. The original pads on the right and reads the nearest real token: the same numbers.
 - The samples of a label share one pass over their query.

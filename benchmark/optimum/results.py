@@ -75,5 +75,5 @@ def draw(results: Results, task: Task, beta: float, path: Path) -> None:
         frontier.plot(kl, reward, marker="o", markevery=[-1], **style | {"label": None})
     distance.set(xlabel="% of the run", ylabel="KL(π, π*) / KL(ρ, π*)", yscale="log", title="Distance from the optimum")
     frontier.set(xlabel="KL(π, ρ), nats", ylabel="mean reward", title="The path under the frontier")
-    figure.legend(loc="outside lower center", ncols=4, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=9)
     figure.savefig(path, dpi=90)
