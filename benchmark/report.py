@@ -142,8 +142,8 @@ def smoothed(group: list[Logged], bands: dict[str, Band]) -> dict[str, np.ndarra
 def against_published(task: str, group: list[Logged], stand_in: bool) -> Comparison:
     bands = published_reference(task, group, stand_in)
     ours = smoothed(group, bands)
-    points = start.points_of(bands, ours) if task in start.TASKS else []
-    verdicts = [start.with_start(verdict, points) for verdict in judge(bands, ours)]
+    points = start.points_of(bands, ours) if task in start.TASKS else None
+    verdicts = [start.with_start(verdict, points or []) for verdict in judge(bands, ours)]
     for verdict in verdicts:
         if stand_in and verdict.metric in DEPEND_ON_LABELS:
             verdict.outcome, verdict.reason = "not judged", DEPENDS
@@ -154,9 +154,9 @@ def against_baseline(group: list[Logged], baseline: list[Logged], pairs: list[Pa
     bands = baseline_reference(group, baseline)
     ours = smoothed(group, bands)
     if len(pairs) < len(group):
-        return Comparison(group, bands, ours, judge(bands, ours), [])
+        return Comparison(group, bands, ours, judge(bands, ours))
     verdicts = judge(bands, ours, smoothed([pair.partner for pair in pairs], bands))
-    return Comparison(group, bands, ours, [with_pairs(verdict, pairs) for verdict in verdicts], [])
+    return Comparison(group, bands, ours, [with_pairs(verdict, pairs) for verdict in verdicts])
 
 
 def conclusion(verdicts: list[Verdict], pairs: list[Pair]) -> tuple[int, str]:

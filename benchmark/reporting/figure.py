@@ -23,7 +23,7 @@ class Comparison:
     bands: dict[str, Band]
     ours: dict[str, np.ndarray]  # smoothed: (seeds, steps of the band)
     verdicts: list[Verdict]
-    points: list[start.Point]
+    points: list[start.Point] | None = None  # None where the rule for the start does not apply
 
 
 def draw_reference(axes: Axes, band: Band, shown: np.ndarray, label: str) -> None:
@@ -49,10 +49,10 @@ def draw_metric(axes: Axes, verdict: Verdict, comparison: Comparison) -> None:
     last = band.steps[min(int(np.searchsorted(band.steps, reached - 1)), len(band.steps) - 1)]
     draw_reference(axes, band, band.steps <= last, "OpenAI's code" if band.published else "the baseline")
     if reached < band.total_steps:
-        if comparison.points:
+        if comparison.points is not None:
             draw_start(axes, metric, last, comparison.points)
         for n, values in enumerate(raw):
-            axes.plot(values, ".-", color="C1", alpha=0.35, linewidth=0.7, label=None if n else "ours, each update")
+            axes.plot(values, ".-", color="C1", alpha=0.6, linewidth=0.8, label=None if n else "ours, each update")
     if metric in comparison.ours:
         seeds = np.ma.masked_invalid(comparison.ours[metric])
         style = "o-" if seeds.mean(0).count() < 10 else "-"
