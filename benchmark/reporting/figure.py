@@ -53,14 +53,15 @@ def draw_metric(axes: Axes, verdict: Verdict, comparison: Comparison) -> None:
             draw_start(axes, metric, last, comparison.points)
         for n, values in enumerate(raw):
             axes.plot(values, ".-", color="C1", alpha=0.6, linewidth=0.8, label=None if n else "ours, each update")
-    if metric in comparison.ours:
+    if np.isfinite(comparison.ours.get(metric, np.nan)).any():
         seeds = np.ma.masked_invalid(comparison.ours[metric])
         style = "o-" if seeds.mean(0).count() < 10 else "-"
         axes.plot(band.steps, mean := seeds.mean(0), style, color="C1", linewidth=2, label="ours, smoothed alike")
         if len(seeds) > 1:
             spread = seeds.std(0, ddof=1)
             axes.fill_between(band.steps, mean - spread, mean + spread, color="C1", alpha=0.2, linewidth=0)
-    axes.set_xlim(-0.02 * last, 1.02 * max(1, last))
+    end = last if band.steps[0] < reached else reached  # the reference may begin later than the run has got
+    axes.set_xlim(-0.02 * end, 1.02 * max(1, end))
 
 
 def draw(path: Path, title: str, comparison: Comparison) -> None:
