@@ -10,6 +10,8 @@ from lm_human_preference_details.data.fields import first_of, is_dialogue, read_
 from lm_human_preference_details.data.records import read_records
 from lm_human_preference_details.messages import UserError
 
+__all__ = ["Candidates", "read_candidates"]
+
 
 @dataclass
 class Candidates:

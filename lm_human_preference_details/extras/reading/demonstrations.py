@@ -10,6 +10,8 @@ from lm_human_preference_details.data.formats import TextFormat
 from lm_human_preference_details.data.tokens import Passage, Tokenizer, as_text, chars_for, tokenize
 from lm_human_preference_details.messages import UserError, say
 
+__all__ = ["Demonstration", "load_demonstrations"]
+
 RESPONSES = ("response", "completion", "output", *fields.DIALOGUES)
 
 
