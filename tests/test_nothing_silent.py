@@ -380,5 +380,6 @@ def test_a_model_that_bf16_spoils_is_named(scale, warns, monkeypatch, tmp_path, 
     lm.transformer.h[0].attn.c_attn.bias.data[16:32] = scale  # large keys, as Pythia has: no change in exact arithmetic
     lm.save_pretrained(folder)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setattr(architectures, "check_attention", lambda *_: None)  # keys so large round in float32 too
     models.load_pretrained(AutoModelForCausalLM, str(folder))
     assert ("under bf16 the gradient" in capsys.readouterr().out) == warns
