@@ -252,9 +252,9 @@ def start_logs(folder: Path, config: dict[str, Any]) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def log(folder: Path, step: int, stats: dict[str, Any]) -> None:
+def log(folder: Path, step: int, stats: dict[str, float]) -> None:
     with (folder / "metrics.jsonl").open("a") as file:
-        print(json.dumps({"step": step, **stats}, default=Tensor.item), file=file)
+        print(json.dumps({"step": step, **stats}), file=file)
     wandb.log(stats, step=step)
 
 
@@ -322,7 +322,8 @@ def train(args: Args) -> Path:
         loss = backward_loss(parallel_model, rows[mine], best[mine], args.micro_batch_size, accelerator).item()
         adam_step(optimizer, lr, step + 1)
         if accelerator.is_main_process:  # `error` is the original's second name for the loss
-            log(folder, step, {"loss": loss, "error": loss, "lr": lr, "gain": model.gain, "bias": model.bias})
+            scale = {"gain": model.gain.item(), "bias": model.bias.item()}
+            log(folder, step, {"loss": loss, "error": loss, "lr": lr, **scale})
             progress.set_postfix(loss=loss)
 
     # 3. Hand PPO a reward on which the base model scores 0 +- 1: the stock classifier's logit, plus `score_offset`.

@@ -86,9 +86,10 @@ def test_every_flag_is_the_full_script_s_with_its_default(stage, toy):
 def test_three_copies_train_both_stages_on_two_processes(toy, tmp_path):
     for stage in SMALL:
         shutil.copy(PACKAGE / f"train_{stage}.py", tmp_path)
-    output = run_python([tmp_path / "train_both.py", *toy.small_flags("both", ...)], processes=2)
+    output = run_python([tmp_path / "train_both.py", *toy.small_flags("both", ..., track=True)], processes=2)
     (run,) = (tmp_path / "runs").iterdir()
     assert "Training on 2 x" in output and len(curves(run / "policy")) == 3 and len(curves(run / "reward")) == 5
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 2
     assert reported.read_run(run).config["ppo.num_shards"] == 2
     assert AutoModelForCausalLM.from_pretrained(run / "policy/model").generation_config.temperature == 0.7
 
