@@ -330,7 +330,7 @@ def test_another_host_gets_a_token_and_a_kill_loses_nothing():
 
 def test_candidates_with_other_field_names_are_read_once_renamed():
     Path(NAME).write_text(json.dumps({"question": "q", "a": "x", "b": "y"}))
-    with pytest.raises(UserError, match="'question'.*FIELD=query FIELD=sample0 FIELD=sample1"):
+    with pytest.raises(UserError, match=r"'question'.*FIELD=query FIELD=sample0 FIELD=sample1"):
         label.read_items(Path(NAME))
     (item,) = label.read_items(Path(NAME), ["question=query", "a=sample0", "b=sample1"])
     assert (item.query, item.options) == ("q", ["x", "y"])
