@@ -289,6 +289,13 @@ def test_a_run_of_release_1_1_with_adapters_continues(name, monkeypatch):
     assert sample.Args(base_model="unbroken/policy/model").further_defaults().task.chat_template == "auto"
 
 
+def test_a_model_of_the_first_release_is_sampled_without_a_template():
+    stage = shutil.copytree(ROOT / "tests/format_v1/in_policy/policy", Path("run/policy"))
+    model = shutil.copytree(ROOT / "tests/format_v1/base", stage / "model")
+    task = runs.parse_args(sample.preset_args, ["--preset=custom", f"--base-model={model}"]).task
+    assert (task.chat_template, task.special_tokens, task.stop_at_eos) == ("off", False, False)
+
+
 def test_a_copied_train_both_says_which_trainers_it_runs(toy):
     shutil.copy(both.__file__, "copy.py")
     assert f"runs the trainers in {Path(both.__file__).parent}" in run_python(["copy.py", *toy.flags("both", "run")])

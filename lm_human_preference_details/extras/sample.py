@@ -71,7 +71,8 @@ def trained_task(args: Args) -> dict[str, Any]:
             return task
         stage = Path(name).parent.parent if Path(name).parent.name == "snapshots" else Path(name).parent
         if stage.name in ("policy", "dpo", "sft") and (stage / "config.json").exists():
-            return task_of(FIRST_DEFAULTS | read_config(stage / "config.json"))
+            at_first = {option.removeprefix("task."): value for option, value in FIRST_DEFAULTS.items()}
+            return at_first | task_of(read_config(stage / "config.json"))
     return {}
 
 
