@@ -62,7 +62,7 @@ def main(rehearse):
     on_cuda = runs.connect(single_process=True).device.type == "cuda"
     if not on_cuda and not rehearse:
         sys.exit("Error: torch finds no NVIDIA GPU here. `make test` runs on the CPU.")
-    size = "--batch-size 512" if on_cuda else "--batch-size 1 --num-layers 1 --repeats 1"
+    size = "--batch-size 512" if on_cuda else "--batch-size 2 --num-layers 1 --repeats 1"
     results = {}
     for name, arguments in TESTS.items():
         print(f"Testing {name} ...", flush=True)
