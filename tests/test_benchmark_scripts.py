@@ -106,7 +106,7 @@ def test_a_second_checkout_launches_its_own_trainers(tmp_path):
     assert f"PYTHONPATH={tmp_path}/second" in script and str(ROOT / "lm_human") not in script
 
 
-def test_the_start_of_gpt2_stops_continues_and_is_published_without_its_data(tmp_path, monkeypatch):
+def test_the_start_of_gpt2_stops_continues_and_is_published_without_its_data(tmp_path, monkeypatch, capsys):
     rng = random.Random(0)
     pairs = [[random_text(rng, 4, 9), random_text(rng, 4, 9)] for _ in range(60)]
     for name, rows in {"train.csv": pairs[:40], "test.csv": pairs[35:]}.items():
@@ -116,12 +116,22 @@ def test_the_start_of_gpt2_stops_continues_and_is_published_without_its_data(tmp
     monkeypatch.setattr(gpt2_start, "NUM_TEST", 8)
     model = str(make_model(tmp_path / "base", num_hidden_layers=1))
     for updates in (1, 2):
-        gpt2_start.main(gpt2_start.Args(Path("train.csv"), Path("test.csv"), "book.txt", updates, Path("run"), model))
+        args = gpt2_start.Args(Path("train.csv"), Path("test.csv"), "book.txt", updates, Path("run"), model)
+        gpt2_start.main(args)
         assert len(curves("run/policy")) == updates and Path(f"run/policy/snapshots/update-{updates}").is_dir()
     assert not any(label["chosen"] == a for label in read_jsonl("run/data/labels.jsonl")[:32] for a, _ in pairs[35:])
     gpt2_start.publish(Path("run"), Path("public"))
     assert sorted(path.name for path in Path("public").glob("*/*")) == ["config.json"] * 2 + ["metrics.jsonl"] * 2
     assert str(tmp_path) not in "".join(path.read_text() for path in Path("public").glob("*/*"))
+
+    monkeypatch.setattr(gpt2_start, "NUM_UNSEEN", 4)
+    monkeypatch.setattr(gpt2_start.judge, "Judge", lambda: lambda pairs: torch.tensor([[-1, 1]] * len(pairs)))
+    gpt2_start.compare(args)
+    output = capsys.readouterr().out
+    assert "versus run/policy/snapshots/update-2" in " ".join(output.split()) and "run/data/unseen.jsonl" in output
+    unseen, queries = ({row["text"] for row in read_jsonl(f"run/data/{name}.jsonl")} for name in ("unseen", "queries"))
+    assert unseen and unseen.isdisjoint(queries)
+    assert "before: 0.0% of 4" in output and "after: 100.0% of 4" in output
 
 
 def test_a_slurm_job_requeues_itself_before_its_time_limit(tmp_path, capsys):
