@@ -78,5 +78,5 @@ def draw(path: Path, title: str, comparison: Comparison) -> None:
             axes.tick_params(labelsize=size - 2)
     for axes in top.axes:
         axes.set_xlabel("update")
-    figure.axes[0].legend(fontsize=8)
+    top.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=80)
