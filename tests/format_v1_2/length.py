@@ -1,0 +1,2 @@
+def reward(queries, responses):
+    return [len(set(response)) for response in responses]
