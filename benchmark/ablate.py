@@ -15,10 +15,10 @@ from pathlib import Path
 from subprocess import STDOUT, call
 
 import tyro
-from ablation.arms import BASE, Arm, choose_arms
-from ablation.effects import CURVE, draw, table
-from ablation.measure import Results, measure
-from launching import environment, launcher, split_flags
+from lib.ablation.arms import BASE, Arm, choose_arms
+from lib.ablation.effects import CURVE, draw, table
+from lib.ablation.measure import Results, measure
+from lib.launching import environment, launcher, split_flags
 
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_both_accelerate as both
@@ -64,7 +64,7 @@ def train(arm: Arm, args: Runs, flags: list[str]) -> None:
     jobs = [
         [seed, str(run), str(base / run.name) if arm.shares_reward_model else None] for seed, run in folders.items()
     ]
-    worker = [str(Path(__file__).parent / "ablation/worker.py"), json.dumps(jobs), *flags, *arm.flags]
+    worker = [str(Path(__file__).parent / "lib/ablation/worker.py"), json.dumps(jobs), *flags, *arm.flags]
     env = environment(arm.code) | ({"OMP_NUM_THREADS": "1"} if args.jobs > 1 else {})
     say(f"Training {arm.name}; its output goes to {arm.folder / 'log.txt'}")
     with (arm.folder / "log.txt").open("a") as log:

@@ -10,7 +10,7 @@ from itertools import product
 
 import torch
 import tyro
-from chat_task.questions import questions
+from lib.chat_task.questions import questions
 from transformers import pipeline
 
 from lm_human_preference_details import runs

@@ -15,11 +15,11 @@ from types import ModuleType
 
 import transformers
 import tyro
-from grading.cases import RECORDINGS, Case, prepare
-from grading.functions import RIGHT, UNWRITTEN, WRONG, Grader, describe, first_other_input
-from grading.hints import HINTS
-from grading.replay import Replay
-from launching.scripts import import_script, scratch_folder
+from lib.grading.cases import RECORDINGS, Case, prepare
+from lib.grading.functions import RIGHT, UNWRITTEN, WRONG, Grader, describe, first_other_input
+from lib.grading.hints import HINTS
+from lib.grading.replay import Replay
+from lib.launching.scripts import import_script, scratch_folder
 
 from lm_human_preference_details import train_policy, train_reward
 from lm_human_preference_details.messages import UserError, plain_errors

@@ -17,9 +17,9 @@ import ablate
 import numpy as np
 import torch
 import tyro
-from ablation.arms import BASE, Arm, read_variant
-from ablation.measure import Results, Yardstick
-from launching import split_flags
+from lib.ablation.arms import BASE, Arm, read_variant
+from lib.ablation.measure import Results, Yardstick
+from lib.launching import split_flags
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from timing.workload import peak_bytes
+from lib.timing.workload import peak_bytes
 
 from lm_human_preference_details import data, models
 from lm_human_preference_details.data import labels_fingerprint as fingerprint

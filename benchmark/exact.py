@@ -20,13 +20,13 @@ from typing import Any
 import torch
 import transformers
 import tyro
-from ablation.arms import BASE, Arm, choose_arms
-from launching import split_flags
-from launching.scripts import import_script, scratch_folder
-from optimum.results import FULL, Results, draw, falls_short, table
-from optimum.task import Task, kl
-from optimum.theory import PREDICTIONS, TOP_K
-from optimum.training import settings, train, trainer_in
+from lib.ablation.arms import BASE, Arm, choose_arms
+from lib.launching import split_flags
+from lib.launching.scripts import import_script, scratch_folder
+from lib.optimum.results import FULL, Results, draw, falls_short, table
+from lib.optimum.task import Task, kl
+from lib.optimum.theory import PREDICTIONS, TOP_K
+from lib.optimum.training import settings, train, trainer_in
 
 from lm_human_preference_details import checks, runs, train_policy, train_policy_accelerate
 from lm_human_preference_details.messages import UserError, plain_errors, say

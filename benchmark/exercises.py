@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
-from grading.hints import HINTS
+from lib.grading.hints import HINTS
 
 import lm_human_preference_details
 from lm_human_preference_details.messages import UserError, plain_errors

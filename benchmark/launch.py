@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import tyro
-from launching import CHECKOUT, environment, launcher, split_flags
+from lib.launching import CHECKOUT, environment, launcher, split_flags
 
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_both_accelerate as both

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 import tyro
-from reporting import curves, start
-from reporting.curves import Band, Logged
-from reporting.figure import Comparison, draw
-from reporting.pairs import Pair, pair_up, with_pairs
-from reporting.verdict import MAIN, TOO_WIDE, Verdict, judge
+from lib.reporting import curves, start
+from lib.reporting.curves import Band, Logged
+from lib.reporting.figure import Comparison, draw
+from lib.reporting.pairs import Pair, pair_up, with_pairs
+from lib.reporting.verdict import MAIN, TOO_WIDE, Verdict, judge
 
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward

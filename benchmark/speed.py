@@ -22,8 +22,8 @@ from typing import Any, Literal
 
 import torch
 import tyro
-from timing import contestants
-from timing.workload import RESPONSE_LENGTH, Workload, write_models
+from lib.timing import contestants
+from lib.timing.workload import RESPONSE_LENGTH, Workload, write_models
 from transformers import GPT2Config
 
 from lm_human_preference_details import checks, runs

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from reporting import curves
+from lib.reporting import curves
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.messages import UserError, plain_errors, say

@@ -6,13 +6,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
-
-# Where to ask for a released name that has moved. The package's __init__.py fills it in.
-FINDERS: list[Callable[[str], Any]] = []
 
 
 class UserError(Exception):
@@ -35,21 +32,6 @@ def say(text: str) -> None:
 
 
 say_once = cache(say)
-
-
-def moved(name: str) -> Any:
-    return FINDERS[0](name)
-
-
-def finder(module: str, names: list[str]) -> Callable[[str], Any]:
-    """The `__getattr__` of a module from which these names have moved."""
-
-    def find(name: str) -> Any:
-        if name not in names:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return moved(name)
-
-    return find
 
 
 def name_of(source: object) -> str:

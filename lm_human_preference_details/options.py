@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol, TypeVar, get_args, get_type_hints
 
-from lm_human_preference_details.messages import moved, name_of
+from lm_human_preference_details.messages import name_of
 
 T = TypeVar("T")
 
@@ -69,7 +69,4 @@ def marks_of(args: Options) -> dict[str, list[object]]:
             return {name: parts(inner) for name, inner in get_type_hints(hint, include_extras=True).items()}
         return [hint, *(part for inner in get_args(hint) for part in parts(inner))]
 
-    marks = flatten(parts(type(args)))
-    if any(mark is FREE or isinstance(mark, Range) for found in marks.values() for mark in found):
-        return marks
-    return moved("marks_by_name")(marks)
+    return flatten(parts(type(args)))

@@ -86,7 +86,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
-    rename_fields: Free[tuple[str, ...]] = field(default=(), kw_only=True)
+    rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
 
@@ -154,20 +154,20 @@ class PolicyArgs:
     save_interval: Free[Count | None] = 100  # updates between checkpoints
     use_tensorflow_adam: bool = True  # Adam as in TensorFlow; otherwise as in PyTorch
     num_frozen_layers: Whole = 0  # leave this many of the lowest layers, and the embeddings below them, as they are
-    lora_rank: Count | None = field(default=None, kw_only=True)
+    lora_rank: Count | None = None
     """train only low-rank adapters of this rank; they want about ten times the learning rate"""
     frozen_dtype: Literal["float32", "bfloat16"] = "float32"
     """how the reference and reward models are held; bfloat16 halves their memory and adds noise to the KL"""
-    reward_bits: Literal[8, 4] | None = field(default=None, kw_only=True)
+    reward_bits: Literal[8, 4] | None = None
     """hold the reward model quantised; not the reference, whose noise would pass for KL"""
     save_rollouts: bool = False  # write every episode to rollouts.jsonl
     preview_dataset: Free[str | None] = None
     """at the end, show a few of these queries continued before and after training"""
-    snapshot_interval: Free[Count | None] = field(default=None, kw_only=True)
+    snapshot_interval: Free[Count | None] = None
     """every this many updates, keep the policy in snapshots/update-N"""
-    eval_dataset: str | None = field(default=None, kw_only=True)
+    eval_dataset: str | None = None
     """held-out queries, on which score and KL are logged at the start, at each snapshot and at the end"""
-    initial_policy: str | None = field(default=None, kw_only=True)
+    initial_policy: str | None = None
     """start from this model, such as a snapshot; the KL is still measured from the base model"""
 
 

@@ -79,7 +79,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
-    rename_fields: Free[tuple[str, ...]] = field(default=(), kw_only=True)
+    rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
 
@@ -132,7 +132,7 @@ class RewardArgs:
     save_interval: Free[Count | None] = 100  # steps between checkpoints
     use_tensorflow_adam: bool = True  # Adam as in TensorFlow; otherwise as in PyTorch
     num_frozen_layers: Whole = 0  # leave this many of the lowest layers, and the embeddings below them, as they are
-    lora_rank: Count | None = field(default=None, kw_only=True)
+    lora_rank: Count | None = None
     """train only low-rank adapters of this rank; they want about ten times the learning rate"""
 
     @property

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from grading.cases import Case, task_options, whole_batch
-from grading.replay import Replay
+from lib.grading.cases import Case, task_options, whole_batch
+from lib.grading.replay import Replay
 from toys import policy, read_jsonl, reward, small_policy, small_reward
 from transformers import GPT2ForSequenceClassification, GPT2LMHeadModel
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import check
 import exercises
 import pytest
-from grading.functions import RIGHT, UNTRIED, UNWRITTEN, WRONG
-from grading.hints import HINTS
+from lib.grading.functions import RIGHT, UNTRIED, UNWRITTEN, WRONG
+from lib.grading.hints import HINTS
 from toys import SMALL
 
 from lm_human_preference_details.messages import UserError

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import test_details
-from ablation.mistakes import MISTAKES, with_mistake
+from lib.ablation.mistakes import MISTAKES, with_mistake
 from toys import ROOT, policy, reward
 
 SOURCES = {trainer: inspect.getsource(trainer) for trainer in (reward, policy)}

@@ -8,9 +8,9 @@ from pathlib import Path
 import exact
 import pytest
 import torch
-from ablation.arms import choose_arms
-from optimum import results, theory
-from optimum.task import Task, kl
+from lib.ablation.arms import choose_arms
+from lib.optimum import results, theory
+from lib.optimum.task import Task, kl
 from toys import ROOT, assert_drawn, policy, small_policy
 
 from lm_human_preference_details.messages import UserError

@@ -13,6 +13,7 @@ from toys import PACKAGE, ROOT, both, curves, read_jsonl, write_jsonl
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras.reading.candidates import read_candidates
 
 
 def run_sample(toy, *flags):
@@ -82,7 +83,7 @@ def test_the_demo_learns(tmp_path):
             f"--output={name}",
         ]
         sample.main(runs.parse_args(sample.preset_args, [*flags, f"--base-model={base_model}"]))
-        shares.append(torch.mean((judge.Judge()(data.read_candidates(name)) > 0).float()))
+        shares.append(torch.mean((judge.Judge()(read_candidates(name)) > 0).float()))
     assert shares[0] < 0.65 and shares[1] - shares[0] >= 0.20
 
 

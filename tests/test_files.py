@@ -19,6 +19,8 @@ from lm_human_preference_details import data
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.data.dialogues import messages_of
 from lm_human_preference_details.extras import train_sft_accelerate as sft
+from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
+from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
 
 CASES = Path(__file__).with_name("cases")
 FRUIT, CHERRY = "Name a red fruit.", "A cherry is red."
@@ -39,7 +41,7 @@ def assert_refused(source, field):
 
 
 def learned(source, tokenizer, *rename):
-    texts = data.load_demonstrations(str(CASES / source), tokenizer, 64, rename=rename)
+    texts = load_demonstrations(str(CASES / source), tokenizer, 64, rename=rename)
     return [tuple(data.decode(tokenizer, [x.tokens[: -x.learned], x.tokens[-x.learned : -1]])) for x in texts]
 
 
@@ -206,7 +208,7 @@ def test_renaming_serves_every_reader_and_leaves_other_files_alone(tmp_path, gpt
     rename = "the question=prompt", "A=chosen", "b=rejected"
     assert labels(path, *rename) == [("q", ["x", "y"], 0)] and rows(path, rename[0]) == ["q"]
     assert learned(path, gpt2_tokenizer, rename[0], "a=response") == [("q", "x")]
-    assert data.read_candidates(str(path), [rename[0], "a=sample0", "b=sample1"]) == [data.Candidates("q", ["x", "y"])]
+    assert read_candidates(str(path), [rename[0], "a=sample0", "b=sample1"]) == [Candidates("q", ["x", "y"])]
     assert labels("prompt_repeated.jsonl", *rename) == labels("prompt_repeated.jsonl")
     assert labels("wrapped_list.json", "chosen=rejected", "rejected=chosen")[0][1] == [" Bad 0", " Good 0"]
     with pytest.raises(UserError, match="with spaces between them"):
@@ -251,7 +253,7 @@ def test_the_documented_lines_convert_label_studio_s_export(tmp_path):
 def test_refusals_name_the_cause(toy):
     with pytest.raises(UserError, match=r"the file is sorted.*shuf"):
         toy.train("reward", "run", label_dataset=CASES / "sorted_ratings.jsonl", labels__num_train=16)
-    for read in (data.read_labels, data.read_candidates):
+    for read in (data.read_labels, read_candidates):
         with pytest.raises(UserError, match="sample0 is missing"):
             read(str(CASES / "candidates_from_one.csv"))
 

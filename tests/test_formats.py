@@ -16,6 +16,7 @@ from lm_human_preference_details import data, models, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
 from lm_human_preference_details.extras import train_sft_accelerate as sft
+from lm_human_preference_details.extras.reading.candidates import read_candidates
 
 CASES, SMOL = Path(__file__).with_name("cases"), "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUSTOM = {"preset": "custom", "task__query_length": 64, "task__query_dataset": ...}
@@ -132,7 +133,7 @@ def test_the_reward_model_reads_an_episode_as_it_would_the_same_label(chat, byte
     assert capsys.readouterr().out.count("as the model reads it: '<s>") == 2
     episodes = [x for x in read_jsonl("run/policy/rollouts.jsonl") if x["response"]]
     samples = write_jsonl(tmp_path / "b.jsonl", [{"query": x["query"], "sample0": x["response"]} for x in episodes])
-    judged = judge.Judge("run")(data.read_candidates(str(samples)))[:, 0]
+    judged = judge.Judge("run")(read_candidates(str(samples)))[:, 0]
     torch.testing.assert_close(judged, torch.tensor([x["score"] for x in episodes]), atol=1e-4, rtol=0)
 
     stock, tokenizer = (
@@ -204,7 +205,7 @@ def test_a_sentencepiece_response_keeps_its_space(tmp_path, capsys):
         "--output=a.jsonl",
     ]
     sample.main(runs.parse_args(sample.preset_args, [*flags, f"--base-model={base}", "--prompt", "the film was"]))
-    (item,) = data.read_candidates("a.jsonl")
+    (item,) = read_candidates("a.jsonl")
     assert judge.Judge()([item])[0, item.samples.index(" great")] == pytest.approx(9.00, abs=0.01)
 
 

@@ -80,7 +80,7 @@ FLOORS = [
     "checks runs",
     "train_reward_accelerate train_policy_accelerate",
 ]
-FLOORS += ["train_both_accelerate", "extras", "compat"]
+FLOORS += ["train_both_accelerate", "extras"]
 
 
 def imports_of_each_module():

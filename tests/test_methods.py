@@ -9,8 +9,8 @@ import ablate
 import compare_methods
 import pytest
 import torch
-from ablation import effects
-from ablation.arms import BASE, choose_arms
+from lib.ablation import effects
+from lib.ablation.arms import BASE, choose_arms
 from processes import run_python
 from toys import PACKAGE, assert_same_stage, curves, make_labels, make_model, policy, vowels, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer

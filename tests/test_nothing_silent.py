@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from launching.scripts import import_script
+from lib.launching.scripts import import_script
 from processes import run_python
 from replay import watch
 from safetensors.torch import load_file
@@ -35,6 +35,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from lm_human_preference_details import architectures, data, models, runs
 from lm_human_preference_details.data.dialogues import dialogue, messages_of
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import UserError
 
 CHAT = (
@@ -95,7 +96,7 @@ def test_a_saved_dialogue_is_one_in_any_field(tmp_path):
         write_jsonl(tmp_path / "b.jsonl", [{"text": hi}]),
     ]
     assert all(messages_of(rows(source)[0]) == [said("user", "hi")] for source in sources)
-    assert data.read_candidates(str(best_of))[0].query == "hi"
+    assert read_candidates(str(best_of))[0].query == "hi"
 
 
 def test_a_prompt_wins_over_a_text_beside_it():
@@ -142,7 +143,7 @@ def test_an_outside_reward_model_reads_its_own_template(toy):
     options = {"base_model": base, "rewards__trained_model": "own", "task__penalty_reward_value": None}
     toy.train("policy", "run", **CUSTOM | options, task__truncate_token=None, save_rollouts=True)
     episodes = read_jsonl("run/policy/rollouts.jsonl")[:8]
-    judged = judge.Judge("own")([data.Candidates(x["query"], [x["response"]]) for x in episodes])
+    judged = judge.Judge("own")([Candidates(x["query"], [x["response"]]) for x in episodes])
     for episode, score in zip(episodes, judged.flatten().tolist(), strict=True):
         turns = [said("user", episode["query"]), said("assistant", episode["response"])]
         right = classifier(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()

@@ -26,6 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import train_sft_accelerate as sft
+from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
 
 FUNCTIONS = """
 import os
@@ -105,7 +106,7 @@ def write_prose(path, count, seed=0):
 
 def loss_on(model_dir, source):
     accelerator = runs.connect()
-    texts = data.load_demonstrations(source, AutoTokenizer.from_pretrained(model_dir), 16)
+    texts = load_demonstrations(source, AutoTokenizer.from_pretrained(model_dir), 16)
     with torch.no_grad():
         return sft.mean_loss(
             policy.load_model(AutoModelForCausalLM, str(model_dir), accelerator), texts, None, accelerator
@@ -205,7 +206,7 @@ def test_only_the_response_is_learned(toy, tmp_path):
         tmp_path / "pairs.jsonl",
         [{"prompt": "abc", "response": "d"}, {"prompt": "a" * 20, "response": "b"}, {"prompt": "b", "response": "cc"}],
     )
-    texts = data.load_demonstrations("pairs.jsonl", AutoTokenizer.from_pretrained(toy.model), 16)
+    texts = load_demonstrations("pairs.jsonl", AutoTokenizer.from_pretrained(toy.model), 16)
     assert [(list(text.tokens), text.learned) for text in texts] == [([0, 1, 2, 3, EOS], 2), ([1, 2, 2, EOS], 3)]
     lm = policy.load_model(AutoModelForCausalLM, str(toy.model), runs.connect())
     tokens, labels = (

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import replay
 import torch
-from grading.cases import Case, prepare
+from lib.grading.cases import Case, prepare
 from processes import run_python
 from toys import CPU, policy, small_policy, write_jsonl
 from transformers import AutoModelForCausalLM

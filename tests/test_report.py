@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import report
-from reporting import curves, verdict
+from lib.reporting import curves, verdict
 from toys import ROOT, assert_drawn, policy, write_jsonl
 
 UPDATES = 1954

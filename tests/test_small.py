@@ -17,9 +17,9 @@ import rehearsal
 import report
 import torch
 from exercises import functions_of
-from launching.scripts import import_script
+from lib.launching.scripts import import_script
+from lib.reporting import curves as reported
 from processes import run_python
-from reporting import curves as reported
 from toys import (
     LETTERS,
     PACKAGE,

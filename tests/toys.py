@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 import tyro
-from grading.cases import char_tokenizer, write_jsonl
+from lib.grading.cases import char_tokenizer, write_jsonl
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from safetensors.torch import load_file

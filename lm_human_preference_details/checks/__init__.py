@@ -1,7 +1,5 @@
 """Settings, models and numbers that cannot work -> one plain message, before training wherever possible."""
 
-from typing import TYPE_CHECKING
-
 from lm_human_preference_details.architectures import (
     check_attention,
     check_base_model,
@@ -29,15 +27,9 @@ from lm_human_preference_details.checks.values import (
     check_spread,
     warn_if_idle,
 )
-from lm_human_preference_details.messages import UserError, finder
+from lm_human_preference_details.messages import UserError
 
 __all__ = ["UserError", "check_attention", "check_base_model", "check_context", "check_finite", "check_labels"]
 __all__ += ["check_policy_settings", "check_pretraining_texts", "check_queries", "check_ranges", "check_split"]
 __all__ += ["check_reward_settings", "check_spread", "check_stage", "check_task", "context_length", "flags_of"]
 __all__ += ["check_fields", "check_preset", "check_reward_head", "check_same_tokens", "warn_if_idle"]
-
-if not TYPE_CHECKING:
-    MOVED = """Inputs call_reward_function check_before_reward_stage foreign_tokenizer load_base_model_parts
-        load_classifier_config load_pretrained load_tokenizer prepare_policy prepare_reward""".split()  # noqa: SIM905
-    __all__ += MOVED
-    __getattr__ = finder(__name__, MOVED)

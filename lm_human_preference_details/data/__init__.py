@@ -1,19 +1,12 @@
 """Files, URLs and hub ids -> query texts and label records, in file order. docs/data.md lists what is accepted."""
 
-from typing import TYPE_CHECKING
-
 from lm_human_preference_details.data.formats import Prompts, TextFormat, classifier_batches, classifier_inputs
 from lm_human_preference_details.data.labels import Label, labels_fingerprint, read_labels, tokenize_labels
 from lm_human_preference_details.data.queries import Texts, load_texts
 from lm_human_preference_details.data.sources import absolute
 from lm_human_preference_details.data.tokens import Tokenizer, decode, encode, token_id
-from lm_human_preference_details.messages import finder, name_of
+from lm_human_preference_details.messages import name_of
 
 __all__ = ["Label", "Prompts", "TextFormat", "Texts", "Tokenizer", "absolute", "classifier_batches", "decode", "encode"]
 __all__ += ["classifier_inputs", "labels_fingerprint", "load_texts", "name_of", "read_labels", "token_id"]
 __all__ += ["tokenize_labels"]
-
-if not TYPE_CHECKING:
-    MOVED = ["Candidates", "Demonstration", "load_demonstrations", "read_candidates"]
-    __all__ += MOVED
-    __getattr__ = finder(__name__, MOVED)

@@ -3,7 +3,7 @@
 from lm_human_preference_details.runs.agreement import report_agreement
 from lm_human_preference_details.runs.config import as_started, code_hash, first_day, version_of
 from lm_human_preference_details.runs.discovery import labels_of, newest_reward_model, own_reward_model, reward_model_in
-from lm_human_preference_details.runs.display import show_responses, show_row, show_table, show_tokens
+from lm_human_preference_details.runs.display import show_responses, show_row, show_table
 from lm_human_preference_details.runs.episodes import log_episodes
 from lm_human_preference_details.runs.export import save_language_model, save_reward_model, save_snapshot
 from lm_human_preference_details.runs.files import check_new_file, write_records
@@ -15,6 +15,6 @@ from lm_human_preference_details.runs.tracking import check_login
 
 __all__ = ["Run", "check_login", "check_new_file", "connect", "labels_of", "log_episodes", "main", "new_run_dir"]
 __all__ += ["newest_reward_model", "on_main", "own_reward_model", "parse_args", "read_metrics", "reward_model_in"]
-__all__ += ["save_language_model", "save_reward_model", "show_table", "show_tokens", "version_of", "write_records"]
+__all__ += ["save_language_model", "save_reward_model", "show_table", "version_of", "write_records"]
 __all__ += ["as_started", "code_hash", "report_agreement", "save_snapshot", "show_responses", "show_row"]
 __all__ += ["checked_start", "first_day", "is_bf16", "reward_provenance", "with_policy_provenance"]

@@ -64,11 +64,6 @@ def show_table(title: str, rows: Sequence[dict[str, Any]]) -> None:
     say(capture.get().rstrip("\n"))
 
 
-def show_tokens(title: str, tokenizer: data.Tokenizer, **columns: Any) -> None:
-    texts = zip(*(data.decode(tokenizer, tokens) for tokens in columns.values()), strict=True)
-    show_table(title, [dict(zip(columns, row, strict=True)) for row in texts])
-
-
 def show_responses(title: str, prompts: data.Prompts, queries: Any, **columns: Any) -> None:
     texts = {name: prompts.as_text(queries, responses) for name, responses in columns.items()}
     asked, _ = next(iter(texts.values()))

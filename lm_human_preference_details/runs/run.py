@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from lm_human_preference_details.messages import UserError, first_line, flag, moved, say
+from lm_human_preference_details.messages import UserError, first_line, flag, say
 from lm_human_preference_details.options import T, as_dict, flatten
 from lm_human_preference_details.runs import checkpoints, config, display, files, launch, logs
 from lm_human_preference_details.runs.tracking import Tracker
@@ -149,8 +149,3 @@ class Run:
         if number:
             say(f"Stopped and saved after step {steps_done}. To continue: the same, with --run-dir {self.args.run_dir}")
             raise SystemExit(128 + number)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> object:
-            return moved("moved_from_run")(self, name)

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reporting import start
-from reporting.curves import Band, Logged
-from reporting.verdict import Verdict
+from lib.reporting import start
+from lib.reporting.curves import Band, Logged
+from lib.reporting.verdict import Verdict
 
 __all__ = ["Comparison", "draw"]
 

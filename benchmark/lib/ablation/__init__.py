@@ -1,3 +1,3 @@
 """Helpers of ablate.py: the mistakes, the arms, how they are measured, and their effects."""
 
-import launching  # noqa: F401 - before any of them imports the package
+from lib import launching  # noqa: F401 - before any of them imports the package

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from launching.scripts import scratch_folder
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
+from lib.launching.scripts import scratch_folder
+from lib.timing.workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 from lm_human_preference_details import runs
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
-from timing.workload import END_OF_TEXT, RESPONSE_LENGTH, Stopwatch, Workload, as_text
 
 MANY_STEPS = 100  # times the timed ones, so that no contestant reaches its end
 

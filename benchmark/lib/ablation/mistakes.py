@@ -126,7 +126,7 @@ def with_mistake(number: int, sources: dict[str, str]) -> dict[str, str]:
     for code, replacement in MISTAKES[number][1:]:
         if max(source.count(code) for source in sources.values()) != 1:
             raise ValueError(
-                f"detail {number}: {code!r} must stand once in a trainer. Update benchmark/ablation/mistakes.py."
+                f"detail {number}: {code!r} must stand once in a trainer. Update benchmark/lib/ablation/mistakes.py."
             )
         sources = {name: source.replace(code, replacement) for name, source in sources.items()}
     return sources

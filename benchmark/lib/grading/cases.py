@@ -13,7 +13,7 @@ from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadMo
 
 __all__ = ["RECORDINGS", "Case", "Mismatch", "char_tokenizer", "prepare", "task_options", "whole_batch", "write_jsonl"]
 
-RECORDINGS = Path(__file__).parents[2] / "tests/parity"
+RECORDINGS = Path(__file__).parents[3] / "tests/parity"
 HEADS = ("value_head", "reward_head", "reward_gain", "reward_bias")
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from reporting.curves import REWARD_LOSS, Logged
-from reporting.verdict import Verdict
+from lib.reporting.curves import REWARD_LOSS, Logged
+from lib.reporting.verdict import Verdict
 
 __all__ = ["Pair", "pair_up", "with_pairs"]
 

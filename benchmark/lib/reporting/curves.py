@@ -15,7 +15,7 @@ from lm_human_preference_details.runs.config import read_config
 
 __all__ = ["REWARD_LOSS", "Band", "Logged", "baseline_bands", "find_runs", "published_bands", "read_run", "smooth"]
 
-REFERENCE = Path(__file__).parents[1] / "reference"
+REFERENCE = Path(__file__).parents[2] / "reference"
 REFERENCE_SEEDS = 10
 REWARD_LOSS = "train_reward/minibatch/loss"  # the reference's name for the reward stage's `loss`
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ablation.arms import BASE
-from ablation.measure import Results
-from ablation.mistakes import MISTAKES
+from lib.ablation.arms import BASE
+from lib.ablation.measure import Results
+from lib.ablation.mistakes import MISTAKES
 from lm_human_preference_details.messages import optional
 
 __all__ = ["CURVE", "change", "describe", "draw", "table", "verdict"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from ablation.arms import BASE, Arm
+from lib.ablation.arms import BASE, Arm
 from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details import train_policy_accelerate as ppo

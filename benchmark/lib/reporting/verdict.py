@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.stats import t as student
 
-from reporting.curves import Band
+from lib.reporting.curves import Band
 
 __all__ = ["MAIN", "TOO_WIDE", "Verdict", "judge", "judge_metric"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum.task import TEMPERATURE, R, Task, V, kl
+from lib.optimum.task import TEMPERATURE, R, Task, V, kl
 
 __all__ = ["PREDICTIONS", "TOP_K"]
 

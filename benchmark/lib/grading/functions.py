@@ -14,9 +14,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from grading.cases import Mismatch
-from grading.outcomes import cloned, compare_outcomes, numbers_in, outcome
-from grading.replay import Replay
+from lib.grading.cases import Mismatch
+from lib.grading.outcomes import cloned, compare_outcomes, numbers_in, outcome
+from lib.grading.replay import Replay
 
 __all__ = ["RIGHT", "UNWRITTEN", "WRONG", "Grader", "describe", "details_of", "find", "first_other_input"]
 

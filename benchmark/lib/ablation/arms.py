@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import lm_human_preference_details
-from ablation.mistakes import MISTAKES, with_mistake
+from lib.ablation.mistakes import MISTAKES, with_mistake
 from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs.files import atomic
@@ -22,7 +22,7 @@ __all__ = ["BASE", "PACKAGE", "Arm", "choose_arms", "read_variant"]
 BASE = "base"
 PACKAGE = Path(lm_human_preference_details.__file__).parent
 TRAINERS = ("train_reward_accelerate.py", "train_policy_accelerate.py")
-VARIANTS = Path(__file__).parents[1] / "variants"
+VARIANTS = Path(__file__).parents[2] / "variants"
 
 
 @dataclass

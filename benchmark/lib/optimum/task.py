@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from grading.cases import char_tokenizer, write_jsonl
 from torch import Tensor
 from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
+
+from lib.grading.cases import char_tokenizer, write_jsonl
 
 __all__ = ["RESPONSES", "TEMPERATURE", "R", "Task", "V", "chosen", "kl"]
 

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from grading.cases import Mismatch, compare
+from lib.grading.cases import Mismatch, compare
 
 __all__ = ["cloned", "compare_outcomes", "numbers_in", "outcome"]
 

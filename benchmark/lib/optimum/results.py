@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ablation.effects import describe
 from matplotlib.figure import Figure
 
-from optimum.task import Task
+from lib.ablation.effects import describe
+from lib.optimum.task import Task
 
 __all__ = ["FULL", "Results", "draw", "falls_short", "table", "verdict"]
 

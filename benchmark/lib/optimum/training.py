@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 import tyro
-from ablation.arms import PACKAGE
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import GPT2LMHeadModel
 
-from optimum.task import Task
+from lib.ablation.arms import PACKAGE
+from lib.optimum.task import Task
 
 __all__ = ["settings", "train", "trainer_in"]
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import GPT2ForSequenceClassification, GPT2LMHeadModel
 
-from grading.cases import Case, Mismatch, task_options
+from lib.grading.cases import Case, Mismatch, task_options
 
 __all__ = ["Replay"]
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reporting.curves import Band, published_bands
-from reporting.verdict import Verdict
+from lib.reporting.curves import Band, published_bands
+from lib.reporting.verdict import Verdict
 
 __all__ = ["METRICS", "Point", "points_of", "published_means", "table", "with_start"]
 
