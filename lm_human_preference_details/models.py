@@ -32,7 +32,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lm_human_preference_details import architectures
 from lm_human_preference_details.data import TextFormat, Texts, Tokenizer, decode, encode
-from lm_human_preference_details.data.formats import reads_chats
+from lm_human_preference_details.data.classifiers import reads_chats
+from lm_human_preference_details.data.sources import bundled
 from lm_human_preference_details.messages import UserError, brief, first_line, optional, say, say_once
 from lm_human_preference_details.options import T
 
@@ -79,12 +80,12 @@ def load_config(name: str) -> PretrainedConfig:
             raise UserError(
                 f"{name} holds pickled weights. If you trust them, convert them to safetensors: {convert}{SAVE}"
             )
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(bundled(name), trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(bundled(name), trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what the library makes of a folder that has none
             raise FileNotFoundError("it has no tokenizer")
     return tokenizer
@@ -102,21 +103,29 @@ def load_base_model_parts(name: str) -> tuple[PretrainedConfig, Tokenizer]:
     return config, tokenizer
 
 
-def load_text_format(name: str, tokenizer: Tokenizer, task: Any, date: str | None = None) -> TextFormat:
-    """How the model `name` is to read, under the options of a trainer's Task, in a run that began on `date`."""
+def marks_the_start(tokenizer: Tokenizer) -> bool:
+    """Llama's puts a token or a space before a text, so a query and a response cannot be tokenised apart."""
+    (word,) = encode(tokenizer, ["a"])
+    return tokenizer.encode("a") != word or decode(tokenizer, [word + word]) == ["a a"]
+
+
+def load_text_format(name: str, tokenizer: Tokenizer, task: Any, stored: dict[str, Any] | None = None) -> TextFormat:
+    """How the model `name` is to read, under the options of a trainer's Task, in a run with this `stored` format."""
+    stored = stored or {}
     form = TextFormat(tokenizer, task.query_length, task.response_length, query_keep=task.query_keep)
-    form = replace(form, date=date or form.date)
+    form = replace(form, date=stored.get("date", form.date))
     template, affixes = task.chat_template, task.query_prefix + task.query_suffix
     if template == "on" and not tokenizer.chat_template:
         raise UserError(f"the chat template is on, and the tokenizer of {name} has none. Give an instruct model.")
     by_hand = template == "auto" and any(mark in affixes for mark in form.marks)
     chat = template != "off" and bool(tokenizer.chat_template) and not by_hand
-    form = replace(form, chat=chat, special_tokens=chat or task.special_tokens)
+    needs_whole_texts = marks_the_start(tokenizer) and stored.get("special_tokens", True)
+    form = replace(form, chat=chat, special_tokens=chat or task.special_tokens or needs_whole_texts)
     if not task.stop_at_eos:
         return form
     ends: list[Any] = [tokenizer.eos_token_id, getattr(load_config(name), "eos_token_id", None)]
     with suppress(OSError):  # not every model has generation settings
-        ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        ends.append(GenerationConfig.from_pretrained(bundled(name)).eos_token_id)
     ends += [id for id in form.closing if decode(tokenizer, [[id]])[0] in form.marks][:1]  # the template's end of turn
     ids = {id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None}
     return replace(form, end_tokens=tuple(sorted(id for id in ids if 0 <= id < len(tokenizer))))
@@ -134,6 +143,10 @@ def load_reward_format(name: str, tokenizer: Tokenizer) -> TextFormat | None:
 def paid_class(config: PretrainedConfig) -> str | None:
     """Of a classifier with two classes, the name of the one whose log-odds are the score."""
     return str((config.id2label or {}).get(1)) if config.num_labels == 2 else None  # type: ignore[call-overload]
+
+
+def good_class_index(config: PretrainedConfig, name: str | None) -> int:
+    return config.label2id[name] if name else 1
 
 
 def load_classifier_config(name: str) -> PretrainedConfig:
@@ -186,7 +199,7 @@ def load_pretrained(kind: Any, name: str, dtype: str = "float32") -> PreTrainedM
     load_config(name)
     with loading(name):
         model, report = kind.from_pretrained(
-            name, **storage(dtype), use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            bundled(name), **storage(dtype), use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
@@ -236,6 +249,7 @@ def fingerprints(inputs: dict[str, str | Texts | None]) -> dict[str, str]:
 
 def model_fingerprint(name: str) -> str:
     """A hub model is known by its name; a folder, which may be moved or overwritten, by its weights."""
+    name = bundled(name)
     if not os.path.isdir(name):
         return name
     digest = hashlib.sha256()

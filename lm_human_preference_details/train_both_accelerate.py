@@ -50,6 +50,9 @@ class Args(train_policy.CommonArgs):
     reward: RewardStage = field(default_factory=RewardStage)
     policy: PolicyStage = field(default_factory=PolicyStage)
 
+    def further_defaults(self) -> "Args":
+        return changed(self, {"policy.ppo.num_shards": train_policy.default_shards(self.policy.ppo, self.run_dir)})
+
 
 def options(source: object, group: Any) -> dict[str, Any]:
     """The values that `source` has for the fields of the dataclass `group`."""

@@ -46,7 +46,7 @@ from lm_human_preference_details.options import Count, Fraction, Free, NonNegati
 
 # ---- Options that both stages share (the same text in both trainers) ----
 
-Preset = Literal["sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo"]
+Preset = Literal["sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo", "mini"]
 
 
 @dataclass
@@ -55,6 +55,7 @@ class Task:
 
     query_dataset: str | None = "bookcorpus/bookcorpus"
     """a file, a folder of text files, a URL or a hub data set; None: the prompts of the labels"""
+    shuffle: bool = True  # shuffle the texts once; otherwise read them in the file's order
     query_length: Count = 64  # tokens in a query, at most
     response_length: Count = 24  # tokens in a response
     start_text: str | None = None  # a query starts after the first occurrence of this one token
@@ -86,6 +87,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
+    accept_edits: Free[bool] = False  # continue a run although its trainer has been edited, and record that
     rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -97,6 +99,7 @@ def preset_task(preset: str) -> Task:
     articles = replace(summaries, end_text="\n", query_prefix="Article:\n\n", temperature=0.5)
     untruncated = Task(truncate_token=None, truncate_after=0)
     today = replace(untruncated, stop_at_eos=True, chat_template="auto", special_tokens=True, query_keep="end")
+    sentences = Task(query_length=16, response_length=12, start_text=".", end_text=".", truncate_after=6)
     return {
         "sentiment": Task(),
         "descriptiveness": Task(),
@@ -104,6 +107,7 @@ def preset_task(preset: str) -> Task:
         "cnndm": replace(articles, query_dataset="abisee/cnn_dailymail"),
         "custom": replace(today, query_dataset=None, query_length=256, response_length=160),
         "demo": replace(untruncated, query_dataset="demo/prompts.txt", query_length=12, response_length=12),
+        "mini": replace(sentences, query_dataset="mini/queries.txt", shuffle=False),
     }[preset]
 
 
@@ -121,6 +125,8 @@ class Rewards:
     kl_horizon: Count = 10000  # the episodes over which beta changes by a fifth or so, at most
     function: str | None = None
     """module:name of a function from (query texts, response texts) to scores, in place of a reward model"""
+    good_class: str | None = None
+    """of a classifier's two classes, the name of the one to reward; None: the one that is named positive"""
 
 
 @dataclass
@@ -129,7 +135,8 @@ class PPO:
 
     total_episodes: Count = 1_000_000  # responses to learn from
     batch_size: Count = 512  # episodes in an update, over all processes
-    num_shards: Count = 8  # slices of a batch that are shuffled and whitened apart: the original's ranks
+    num_shards: Count = 8
+    """slices of a batch that are shuffled and whitened apart: the original's ranks. A small batch lowers the default"""
     micro_batch_size: Free[Count | None] = None
     """episodes that a process holds in memory at once; None: what suits the device"""
     sampling_micro_batch_size: Free[Count | None] = None
@@ -175,6 +182,16 @@ class PolicyArgs:
 class Args(PolicyArgs, CommonArgs):
     """Fine-tune a language model against a reward model, by PPO."""
 
+    def further_defaults(self) -> "Args":
+        return changed(self, {"ppo.num_shards": default_shards(self.ppo, self.run_dir)})
+
+
+def default_shards(ppo: PPO, run_dir: str | None) -> int:
+    """As many of the preset's shards as the batch allows. A stored run keeps those that it has."""
+    minibatch_size, least = ppo.batch_size // max(1, ppo.nminibatches), 8 if ppo.whiten_rewards else 2
+    allowed = [S for S in range(1, ppo.num_shards + 1) if minibatch_size % S == 0 and minibatch_size >= least * S]
+    return runs.stored_options(run_dir, "policy").get("ppo.num_shards") or max(allowed, default=1)
+
 
 def preset_args(preset: Any = "sentiment") -> Args:
     args = Args(preset=preset, task=preset_task(preset))
@@ -188,6 +205,9 @@ def preset_args(preset: Any = "sentiment") -> Args:
     if preset == "demo":
         args.base_model, args.preview_dataset = "distilbert/distilgpt2", "demo/unseen_prompts.txt"
         args.ppo = PPO(total_episodes=640, batch_size=32, num_shards=4, noptepochs=2, lr=1e-4)
+    if preset == "mini":
+        args.base_model, args.rewards = "mini/model", Rewards(kl_target=4.0, kl_horizon=300)
+        args.ppo = PPO(total_episodes=2400, batch_size=16, num_shards=1, lr=2.5e-4)
     return args
 
 
@@ -240,7 +260,7 @@ class QueryStream:
         self.prefix, self.suffix = data.encode(texts.tokenizer, self.affixes)
         # Detail 2: the texts are shuffled once, whatever the seed, and each pass repeats that order.
         # Runs with different seeds therefore answer the same queries. Original: datasets.py:33-36.
-        self.order = shuffled(len(texts), "queries")
+        self.order = shuffled(len(texts), "queries") if task.shuffle else np.arange(len(texts), dtype=np.int32)
         self.position = 0
         checks.check_queries(self.query_at, texts, task)
         texts.counts.clear()
@@ -255,6 +275,8 @@ class QueryStream:
         queries = [make_query(tokens, self.length, self.start_token, self.end_token) for tokens in texts]
         for tokens, query in zip(texts, queries, strict=True):
             self.texts.count(tokens, query)
+        if self.start_token is not None:  # trimming drops the beginning-of-text token too
+            queries = [query and self.texts.format.with_beginning(query) for query in queries]
         return list(zip(numbers, queries, strict=True))
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:
@@ -458,10 +480,7 @@ class Rollout:
     logprobs: Tensor  # under the policy that sampled them
     values: Tensor
     ref_logprobs: Tensor  # under rho, the frozen base model
-    mask: Tensor = None  # type: ignore[assignment]  # true up to an episode's end, after which the numbers are 0
-
-    def __post_init__(self) -> None:
-        self.mask = torch.ones_like(self.logprobs, dtype=torch.bool) if self.mask is None else self.mask
+    mask: Tensor  # true up to an episode's end, after which the numbers are 0
 
     @property
     def kl(self) -> Tensor:
@@ -540,12 +559,20 @@ class Scorer:
     """r(x, y), from a frozen reward model."""
 
     def __init__(
-        self, name: str, tokenizer: data.Tokenizer, size: int | None, accelerator: Accelerator, dtype: str = "float32"
+        self,
+        name: str,
+        tokenizer: data.Tokenizer,
+        size: int | None,
+        accelerator: Accelerator,
+        dtype: str = "float32",
+        good_class: str | None = None,
     ) -> None:
         self.model = load_model(AutoModelForSequenceClassification, name, accelerator, dtype)
         self.tokenizer, self.size, self.accelerator = tokenizer, size, accelerator
         self.format = models.load_reward_format(name, tokenizer)  # None unless it is from stage 1
         self.own_tokenizer = None if self.format else models.load_tokenizer(name)
+        self.good = models.good_class_index(self.model.config, good_class)
+        self.stats: dict[str, int] = {}  # of the last batch
 
     @torch.no_grad()
     def __call__(self, queries: Tensor, responses: Tensor, prompts: data.Prompts | None = None) -> Tensor:
@@ -556,10 +583,11 @@ class Scorer:
         tokens = pad_left(prompts.rows(queries, responses, self.format), queries.device)
         if own := self.own_tokenizer:
             texts = data.classifier_inputs(self.model, own, prompts.as_label(queries, responses), prompts.format.date)
+            self.stats = {"objective/texts_cut": data.count_too_long(self.model, own, texts)}
         scores = torch.zeros(len(tokens), device=tokens.device)
         for rows, part in micro_batches(tokens, self.size, self.accelerator):
             if own:
-                scores[rows] = classifier_scores(self.model, own, [texts[n] for n in rows.tolist()])
+                scores[rows] = classifier_scores(self.model, own, [texts[n] for n in rows.tolist()], self.good)
             else:
                 hidden = hidden_states(self.model.base_model, part, visible_tokens(part))[:, -1]
                 scores[rows] = linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
@@ -570,7 +598,7 @@ def score_responses(
     scorer: Callable[..., Tensor], queries: Tensor, responses: Tensor, task: Task, prompts: data.Prompts | None = None
 ) -> Tensor:
     truncated, ended = truncate_responses(responses, task)
-    scores = scorer(queries, truncated, prompts) if prompts else scorer(queries, truncated)
+    scores = scorer(queries, truncated, prompts)
     checks.check_finite("a score", scores)
     if task.penalty_reward_value is None:
         return scores
@@ -769,12 +797,12 @@ def no_entropy_gradient(_: Tensor) -> None:
     raise RuntimeError("these entropies have no gradient. Take them from `read_responses`, or edit train_policy.py.")
 
 
-def classifier_scores(classifier: PreTrainedModel, tokenizer: data.Tokenizer, texts: Sequence[Any]) -> Tensor:
-    """Any Hugging Face classifier as the reward. Of two classes, the log-odds of the second. (B,)"""
+def classifier_scores(classifier: Any, tokenizer: data.Tokenizer, texts: Sequence[Any], good: int) -> Tensor:
+    """Any Hugging Face classifier as the reward. Of two classes, the log-odds of the `good` one. (B,)"""
     batches = data.classifier_batches(classifier, tokenizer, texts)
     logits = torch.cat([classifier(**batch).logits for batch in batches]).float()
     if logits.shape[1] == 2:
-        return logits[:, 1] - logits[:, 0]
+        return logits[:, good] - logits[:, 1 - good]
     return logits[:, 0] + getattr(classifier.config, "score_offset", 0)
 
 
@@ -849,9 +877,9 @@ class Inputs:
     reward_function: Any
     ptx_texts: data.Texts | None
     preview_texts: data.Texts | None
+    eval_texts: data.Texts | None
     fingerprints: dict[str, str]  # for config.json, like the notes: a continued run must find the same
     notes: dict[str, Any]
-    eval_texts: data.Texts | None = None
 
 
 def choose_reward_model(args: Args) -> str:
@@ -864,7 +892,7 @@ def choose_reward_model(args: Args) -> str:
 def load_texts(args: Args, source: Any, rename: Sequence[str], wanted: dict[str, bool]) -> tuple[Any, ...]:
     """The queries, those for evaluation, those for the preview, and the pretraining texts."""
     config, tokenizer = models.load_base_model_parts(args.base_model)
-    form = models.load_text_format(args.base_model, tokenizer, args.task, runs.first_day(args.run_dir, "policy"))
+    form = models.load_text_format(args.base_model, tokenizer, args.task, runs.stored_format(args.run_dir, "policy"))
     checks.check_stage(args, config, form)
     if args.initial_policy:
         checks.check_same_tokens(*models.load_base_model_parts(args.initial_policy), config, tokenizer)
@@ -895,8 +923,9 @@ def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs]:
         "ppo": models.fit_micro_batches(args.ppo, config, T, T if ptx_texts else R, accelerator.device),
         "task.truncate_token": data.token_id(texts.tokenizer, args.task.truncate_token),
         "rewards.trained_model": data.absolute(reward_model) or None,
+        "rewards.good_class": runs.good_class_of(args, reward_config),
     }
-    inputs = Inputs(texts.tokenizer, texts, reward_model, function, ptx_texts, previews, {}, {}, held_out)
+    inputs = Inputs(texts.tokenizer, texts, reward_model, function, ptx_texts, previews, held_out, {}, {})
     return changed(args, resolved), runs.with_policy_provenance(inputs, args, reward_config)
 
 
@@ -911,8 +940,8 @@ def load_models(args: Args, inputs: Inputs, accelerator: Accelerator) -> tuple[P
         lm, ref_lm = load_twice(args, accelerator, args.frozen_dtype)
     scorer: Any = partial(function_scores, inputs, accelerator)
     if not args.rewards.function:
-        dtype = f"int{args.reward_bits}" if args.reward_bits else args.frozen_dtype
-        scorer = Scorer(inputs.reward_model, inputs.tokenizer, args.ppo.micro_batch_size, accelerator, dtype)
+        size, dtype = args.ppo.micro_batch_size, f"int{args.reward_bits}" if args.reward_bits else args.frozen_dtype
+        scorer = Scorer(inputs.reward_model, inputs.tokenizer, size, accelerator, dtype, args.rewards.good_class)
     if args.compile:
         for model in (lm, ref_lm, *([] if args.rewards.function else [scorer.model])):
             model.base_model.compile(dynamic=True)
@@ -968,7 +997,7 @@ def train(args: Args) -> Path:
                 step_stats.append(stats)
 
             # 4. Report, and steer beta toward the target KL.
-            stats = statistics(update, rollout, scores, kl_coef, step_stats)
+            stats = statistics(update, rollout, scores, kl_coef, step_stats) | getattr(scorer, "stats", {})
             idle_updates = idle_updates + 1 if scores.min() == scores.max() else 0
             checks.warn_if_idle(idle_updates, num_updates, scores[0], args.task.penalty_reward_value)
             stats |= {name.replace("eval/", "eval/initial_"): x for name, x in before.items()}

@@ -39,7 +39,7 @@ from lm_human_preference_details.options import Count, Free, NonNegative, Positi
 
 # ---- Options that both stages share (the same text in both trainers) ----
 
-Preset = Literal["sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo"]
+Preset = Literal["sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo", "mini"]
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Task:
 
     query_dataset: str | None = "bookcorpus/bookcorpus"
     """a file, a folder of text files, a URL or a hub data set; None: the prompts of the labels"""
+    shuffle: bool = True  # shuffle the texts once; otherwise read them in the file's order
     query_length: Count = 64  # tokens in a query, at most
     response_length: Count = 24  # tokens in a response
     start_text: str | None = None  # a query starts after the first occurrence of this one token
@@ -79,6 +80,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
+    accept_edits: Free[bool] = False  # continue a run although its trainer has been edited, and record that
     rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -90,6 +92,7 @@ def preset_task(preset: str) -> Task:
     articles = replace(summaries, end_text="\n", query_prefix="Article:\n\n", temperature=0.5)
     untruncated = Task(truncate_token=None, truncate_after=0)
     today = replace(untruncated, stop_at_eos=True, chat_template="auto", special_tokens=True, query_keep="end")
+    sentences = Task(query_length=16, response_length=12, start_text=".", end_text=".", truncate_after=6)
     return {
         "sentiment": Task(),
         "descriptiveness": Task(),
@@ -97,6 +100,7 @@ def preset_task(preset: str) -> Task:
         "cnndm": replace(articles, query_dataset="abisee/cnn_dailymail"),
         "custom": replace(today, query_dataset=None, query_length=256, response_length=160),
         "demo": replace(untruncated, query_dataset="demo/prompts.txt", query_length=12, response_length=12),
+        "mini": replace(sentences, query_dataset="mini/queries.txt", shuffle=False),
     }[preset]
 
 
@@ -159,6 +163,9 @@ def preset_args(preset: Any = "sentiment") -> Args:
         args.base_model, args.label_dataset = "distilbert/distilgpt2", "demo/labels.jsonl"
         args.labels = Labels(max_train=1024, held_out_share=0.15)
         args.batch_size, args.lr, args.normalize_samples, args.rollout_batch_size = 16, 1e-4, 128, 128
+    if preset == "mini":
+        args.base_model, args.label_dataset = "mini/model", "mini/labels.jsonl"
+        args.labels, args.lr = Labels(max_train=2048), 3e-3
     return args
 
 
@@ -211,7 +218,7 @@ class QueryStream:
         self.prefix, self.suffix = data.encode(texts.tokenizer, self.affixes)
         # Detail 2: the texts are shuffled once, whatever the seed, and each pass repeats that order.
         # Runs with different seeds therefore answer the same queries. Original: datasets.py:33-36.
-        self.order = shuffled(len(texts), "queries")
+        self.order = shuffled(len(texts), "queries") if task.shuffle else np.arange(len(texts), dtype=np.int32)
         self.position = 0
         checks.check_queries(self.query_at, texts, task)
         texts.counts.clear()
@@ -226,6 +233,8 @@ class QueryStream:
         queries = [make_query(tokens, self.length, self.start_token, self.end_token) for tokens in texts]
         for tokens, query in zip(texts, queries, strict=True):
             self.texts.count(tokens, query)
+        if self.start_token is not None:  # trimming drops the beginning-of-text token too
+            queries = [query and self.texts.format.with_beginning(query) for query in queries]
         return list(zip(numbers, queries, strict=True))
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:
@@ -596,13 +605,11 @@ def split_labels(count: int, args: Args) -> tuple[int, int]:
     return num_train, min(count - num_train, args.labels.max_test or count)
 
 
-def load_inputs(args: Args, accelerator: Accelerator, date: str | None = None) -> tuple[Args, Inputs]:
+def load_inputs(args: Args, accelerator: Accelerator, stage: str = "reward") -> tuple[Args, Inputs]:
     """The labels and the queries, and `args` with all that was left open filled in."""
     args = runs.checked_start(args, "reward", preset_args, accelerator)
     config, tokenizer = models.load_base_model_parts(args.base_model)
-    form = models.load_text_format(
-        args.base_model, tokenizer, args.task, date or runs.first_day(args.run_dir, "reward")
-    )
+    form = models.load_text_format(args.base_model, tokenizer, args.task, runs.stored_format(args.run_dir, stage))
     checks.check_stage(args, config, form)
     Q, R, source = args.task.query_length, args.task.response_length, args.label_dataset
 

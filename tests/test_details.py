@@ -30,7 +30,7 @@ def logprobs_of(lm, contexts, responses, temperature=1.0):
 
 
 def old_rollout(logprobs, values):
-    return policy.Rollout(None, None, logprobs, values, None)
+    return policy.Rollout(None, None, logprobs, values, None, torch.ones_like(logprobs).bool())
 
 
 def test_01_queries_are_trimmed_to_sentences():
@@ -171,7 +171,8 @@ def test_20_an_endless_response_gets_the_penalty():
 
 
 def test_21_kl_is_paid_token_by_token():
-    rollout = policy.Rollout(None, None, torch.tensor([[-1.0, -1.0, -1.0]]), None, torch.tensor([[-3.0, -1.0, -2.0]]))
+    logprobs, ref_logprobs = torch.tensor([[[-1.0, -1.0, -1.0]], [[-3.0, -1.0, -2.0]]])
+    rollout = policy.Rollout(None, None, logprobs, None, ref_logprobs, logprobs < 0)
     assert policy.shape_rewards(torch.tensor([10.0]), rollout, kl_coef=0.5).tolist() == [[-1, 0, 9.5]]
 
 

@@ -57,7 +57,7 @@ def ppo_gradient(lm, contexts, responses):
     model, mask = policy.Policy(lm), torch.Generator().manual_seed(0)
     with torch.no_grad():
         logprobs = policy.read_responses(lm, contexts, responses, 0.7)[0]
-    rollout = policy.Rollout(contexts, responses, logprobs, 0 * logprobs, logprobs)[
+    rollout = policy.Rollout(contexts, responses, logprobs, 0 * logprobs, logprobs, responses >= 0)[
         torch.arange(len(contexts))[:, None]
     ]
     advantages = torch.randn(rollout.logprobs.shape, generator=mask).to(lm.device)
@@ -124,7 +124,7 @@ def test_an_epoch_passes_few_times_over_the_distributions(precision, passes, tmp
     lm = policy.load_model(AutoModelForCausalLM, str(make_model(tmp_path / "base", vocab_size=1000)), runs.connect())
     tokens, numbers = torch.ones(40, 1, 50, dtype=torch.long), torch.zeros(40, 1, 50)
     with LargePasses() as large:
-        rollout = policy.Rollout(tokens[..., :2], tokens, numbers, numbers, numbers)
+        rollout = policy.Rollout(tokens[..., :2], tokens, numbers, numbers, numbers, tokens >= 0)
         policy.backward_loss(policy.Policy(lm), rollout, numbers, numbers, policy.Args(), runs.connect())
     assert 0 < large.count <= passes
 

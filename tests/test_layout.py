@@ -75,7 +75,7 @@ def test_a_flag_overrides_the_preset_in_either_spelling():
 
 
 FLOORS = [
-    "messages options",
+    "messages options mini",
     "data architectures models",
     "checks runs",
     "train_reward_accelerate train_policy_accelerate",

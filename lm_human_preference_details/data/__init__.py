@@ -1,6 +1,7 @@
 """Files, URLs and hub ids -> query texts and label records, in file order. docs/data.md lists what is accepted."""
 
-from lm_human_preference_details.data.formats import Prompts, TextFormat, classifier_batches, classifier_inputs
+from lm_human_preference_details.data.classifiers import classifier_batches, classifier_inputs, count_too_long
+from lm_human_preference_details.data.formats import Prompts, TextFormat
 from lm_human_preference_details.data.labels import Label, labels_fingerprint, read_labels, tokenize_labels
 from lm_human_preference_details.data.queries import Texts, load_texts
 from lm_human_preference_details.data.sources import absolute
@@ -9,4 +10,4 @@ from lm_human_preference_details.messages import name_of
 
 __all__ = ["Label", "Prompts", "TextFormat", "Texts", "Tokenizer", "absolute", "classifier_batches", "decode", "encode"]
 __all__ += ["classifier_inputs", "labels_fingerprint", "load_texts", "name_of", "read_labels", "token_id"]
-__all__ += ["tokenize_labels"]
+__all__ += ["count_too_long", "tokenize_labels"]

@@ -5,7 +5,6 @@ Labels and PPO's episodes go through the same `TextFormat.row`, so a reward mode
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -69,7 +68,9 @@ class TextFormat:
         if self.uses_template(prompt):
             *earlier, last = messages_of(prompt)
             return self.encode(self.render([*earlier, last | {"content": prefix + last["content"] + suffix}], cue=True))
-        ids = self.encode(prefix + prompt + suffix)
+        return self.with_beginning(self.encode(prefix + prompt + suffix))
+
+    def with_beginning(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.beginning else self.beginning + ids
 
     def shorten(self, text: str, tokens: int, keep: str) -> str:
@@ -194,28 +195,3 @@ class Prompts:
             return [[id for id in q + r if id >= 0] for q, r in zip(queries.tolist(), responses.tolist(), strict=True)]
         reader = replace(reader, query_length=self.format.query_length, response_length=self.format.response_length)
         return [reader.read(x, y) for x, y in self.as_label(queries, responses)]
-
-
-def reads_chats(classifier: Any, tokenizer: Tokenizer) -> bool:
-    """Whether a model, or its config, is from elsewhere and has a chat template. Ours record their format."""
-    return bool(tokenizer.chat_template) and not hasattr(getattr(classifier, "config", classifier), "score_offset")
-
-
-def classifier_batches(classifier: Any, tokenizer: Tokenizer, texts: Sequence[Any]) -> Iterator[Any]:
-    """Inputs for a Hugging Face classifier, from texts or ids: a padded batch, or each alone if it cannot pad."""
-    import torch  # the readers are also used where PyTorch is not
-
-    pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
-    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
-    tokenizer.truncation_side = "left"  # of a text that is too long, the response is what must be judged
-    options: Any = {"truncation": True, "max_length": limit, "split_special_tokens": True}
-    rows = [tokenizer(x, **options) if isinstance(x, str) else {"input_ids": x[-limit:]} for x in texts]
-    for batch in [rows] if pads else [[row] for row in rows]:
-        encoded = tokenizer.pad(batch, padding=pads, padding_side="right", return_tensors="np")
-        yield {name: torch.tensor(ids, device=classifier.device) for name, ids in encoded.items()}
-
-
-def classifier_inputs(classifier: Any, tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], date: str) -> list[Any]:
-    """Of prompts and responses: the ids that its own chat template gives, or else the two texts joined."""
-    form = TextFormat(tokenizer, chat=True, special_tokens=True, date=date)
-    return [form.read(x, y) if reads_chats(classifier, tokenizer) else x + y for x, y in pairs]

@@ -48,6 +48,12 @@ def absolute(source: Source) -> str:
     return str(Path(source).expanduser().resolve()) if is_local(source) else name_of(source)
 
 
+def bundled(name: str) -> str:
+    """The path of a file or model of the two bundled tasks, such as mini/model. Any other name stays as it is."""
+    is_ours = name.startswith(("demo/", "mini/")) and not is_local(name) and (PACKAGE / name).exists()
+    return str(PACKAGE / name) if is_ours else name
+
+
 def find_files(source: Source) -> list[Path] | None:
     """The source's files, downloaded if need be; None if it is for `load_dataset`. A local path always wins."""
     if not isinstance(source, str | os.PathLike):
@@ -56,8 +62,8 @@ def find_files(source: Source) -> list[Path] | None:
     if is_local(source):
         is_saved_dataset = (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow"))
         return None if is_saved_dataset else files_in(path) if path.is_dir() else [path]
-    if name.startswith("demo/") and (PACKAGE / name).is_file():
-        return [PACKAGE / name]
+    if bundled(name) != name:
+        return [Path(bundled(name))]
     if PAPER_LABELS.fullmatch(name):
         return [paper_labels(name)]
     if name.startswith(("http://", "https://")):

@@ -69,9 +69,8 @@ class Judge:
     def score(self, pairs: list[tuple[str, str]]) -> torch.Tensor:
         """Our reward models read labels, and text in today's formats, as in training. Others, as PPO reads them."""
         if not self.uses_format:
-            return ppo.classifier_scores(
-                self.model, self.tokenizer, data.classifier_inputs(self.model, self.tokenizer, pairs, self.format.date)
-            )
+            texts = data.classifier_inputs(self.model, self.tokenizer, pairs, self.format.date)
+            return ppo.classifier_scores(self.model, self.tokenizer, texts, 1)
         tokens = ppo.pad_left([self.format.read(x, y) for x, y in pairs], self.model.device)
         hidden = ppo.hidden_states(self.model.base_model, tokens, ppo.visible_tokens(tokens))[:, -1]
         return ppo.linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset

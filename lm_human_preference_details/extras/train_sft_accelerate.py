@@ -85,8 +85,8 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     if args.max_length > (limit := checks.context_length(config) or math.inf):
         raise checks.UserError(f"--max-length is {args.max_length}, and the model's context holds {limit} tokens.")
     task = ppo.Task(chat_template=args.chat_template, special_tokens=args.special_tokens, query_keep=args.query_keep)
-    task, date = replace(task, response_length=args.max_length), runs.first_day(args.run_dir, "sft")
-    form = models.load_text_format(args.base_model, tokenizer, task, date)
+    task = replace(task, response_length=args.max_length)
+    form = models.load_text_format(args.base_model, tokenizer, task, runs.stored_format(args.run_dir, "sft"))
     texts = load_demonstrations(args.dataset, tokenizer, args.max_length, form, args.rename_fields)
     runs.show_row("A text", tokenizer, texts[0].tokens)
     split = len(texts) - min(2000, int(len(texts) * args.held_out_share))

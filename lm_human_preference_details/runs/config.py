@@ -122,11 +122,12 @@ def stored_options(run_dir: str | None, stage: str) -> dict[str, Any]:
     return next((flatten(read_config(path)) for path in stored_configs(run_dir, stage)), {})
 
 
-def first_day(run_dir: str | None, stage: str) -> str | None:
-    """The date that a chat template prints throughout a run. Earlier releases did not record it."""
+def stored_format(run_dir: str | None, stage: str) -> dict[str, Any]:
+    """How a run has read text so far, and the date that its chat template prints. Early releases recorded less."""
     for path in stored_configs(run_dir, stage):
-        return read_config(path).get("text_format", {}).get("date") or str(date.fromtimestamp(path.stat().st_mtime))
-    return None
+        unrecorded = {"special_tokens": False, "date": str(date.fromtimestamp(path.stat().st_mtime))}
+        return unrecorded | read_config(path).get("text_format", {})
+    return {}
 
 
 def as_started(args: Any, stage: str) -> Any:

@@ -27,7 +27,7 @@ from lm_human_preference_details.messages import UserError, first_line, is_main_
 from lm_human_preference_details.options import T
 from lm_human_preference_details.runs import port
 
-PRESETS = ("sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo")
+PRESETS = ("sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo", "mini")
 
 
 def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = None) -> Any:

@@ -46,6 +46,7 @@ class Run:
             say(f"The {self.stage} stage in {self.args.run_dir} is already finished. Its model is in {self.model_dir}")
         else:
             batch = [f"; global batch {x}" for name, x in self.sizes.items() if name.split(".")[-1] == "batch_size"]
+            batch += [f"; shards {self.args.ppo.num_shards}"] if self.stage == "policy" else []
             say(f"Training the {self.stage} stage on {launch.describe(self.accelerator)}{''.join(batch)}")
             say(f"To continue it after a stop, repeat the command with --run-dir {self.args.run_dir}")
         return self

@@ -24,6 +24,10 @@ def checked_start(args: Any, stage: str, preset_args: Callable[[str], Options], 
     return args
 
 
+def good_class_of(args: Any, reward_config: Any) -> str | None:
+    return args.rewards.good_class
+
+
 def reward_provenance(
     args: Any, labels: Sequence[data.Label], texts: data.Texts | None, form: data.TextFormat
 ) -> tuple[dict[str, str], dict[str, Any]]:
