@@ -10,9 +10,6 @@ from transformers import DynamicCache, PretrainedConfig, PreTrainedModel
 from lm_human_preference_details.data import Tokenizer
 from lm_human_preference_details.messages import UserError, first_line
 
-__all__ = ["check_attention", "check_base_model", "check_context", "check_reward_head", "check_same_tokens"]
-__all__ += ["context_length"]
-
 SUPPORTED = "Use a causal language model that takes position_ids and a 4D mask, such as GPT-2, GPT-NeoX or Llama."
 
 

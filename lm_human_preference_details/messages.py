@@ -26,7 +26,7 @@ def say(text: str) -> None:
         if is_main_process():
             print(text, flush=True)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.stdout = io.StringIO()  # or Python fails on its last flush, at exit
         with suppress(OSError):
             os.write(2, f"Standard output failed ({error.strerror}), so nothing more is printed there.\n".encode())
 

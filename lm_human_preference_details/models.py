@@ -34,7 +34,7 @@ from lm_human_preference_details import architectures
 from lm_human_preference_details.data import TextFormat, Texts, Tokenizer, decode, encode
 from lm_human_preference_details.data.classifiers import reads_chats
 from lm_human_preference_details.data.sources import bundled
-from lm_human_preference_details.messages import UserError, brief, first_line, optional, say, say_once
+from lm_human_preference_details.messages import UserError, brief, first_line, optional, say
 from lm_human_preference_details.options import T
 
 RewardFunction = Callable[..., Any]
@@ -135,18 +135,42 @@ def load_reward_format(name: str, tokenizer: Tokenizer) -> TextFormat | None:
     """How one of our reward models read its labels; None for a classifier that must be given plain text."""
     own = foreign_tokenizer(name, tokenizer)
     form = TextFormat(own or tokenizer, **getattr(load_config(name), "text_format", {}))
+    if needs_texts_apart(name, tokenizer):
+        form = replace(form, query_keep="end")  # in the original's format it would get the policy's ids
     if form.is_original:
         return None if own else form
     return replace(form, tokenizer=load_tokenizer(name))
 
 
-def paid_class(config: PretrainedConfig) -> str | None:
-    """Of a classifier with two classes, the name of the one whose log-odds are the score."""
-    return str((config.id2label or {}).get(1)) if config.num_labels == 2 else None  # type: ignore[call-overload]
+def needs_texts_apart(name: str, tokenizer: Tokenizer) -> bool:
+    """Whether a reward model of ours has other tokens than `tokenizer`, and never met a text as its own gives it."""
+    own, config = foreign_tokenizer(name, tokenizer), load_config(name)
+    if not own or not hasattr(config, "score_offset"):
+        return False
+    return marks_the_start(own) and TextFormat(own, **getattr(config, "text_format", {})).is_original
+
+
+def classes_of(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
+def good_class(config: PretrainedConfig, name: str | None) -> str | None:
+    """The class to reward, as the classifier spells it: `name`, or else positive. None for a lone, plain score."""
+    classes = classes_of(config)
+    if name in (None, classes[0]) and [each.lower() for each in classes] in (["label_0"], ["reward"], ["score"]):
+        return None
+    matches = [each for each in classes if each.lower() == (name or "positive").lower()]
+    if len(matches) != 1:
+        raise UserError(
+            f"{config.name_or_path} has the classes {classes}, and none is named {name or 'positive'!r}. "
+            "Give the one to reward as --rewards.good-class NAME."
+        )
+    return matches[0]
 
 
 def good_class_index(config: PretrainedConfig, name: str | None) -> int:
-    return config.label2id[name] if name else 1
+    good = good_class(config, name)
+    return classes_of(config).index(good) if good else 0
 
 
 def load_classifier_config(name: str) -> PretrainedConfig:
@@ -161,14 +185,12 @@ def load_classifier_config(name: str) -> PretrainedConfig:
 def load_reward_config(name: str, length: int) -> PretrainedConfig:
     """For texts of `length` tokens. A classifier that is not ours counts in its own, so there that is an estimate."""
     config = load_classifier_config(name)
-    if paid := paid_class(config):
-        say(f"The score is the log-odds of its class {paid}")
     if reads_chats(config, load_tokenizer(name)):
         say(f"{name} reads each episode in its own chat template")
     if hasattr(config, "score_offset"):
         architectures.check_context(config, length)
-    elif (architectures.context_length(config) or length) < length:
-        say(f"{name} reads {architectures.context_length(config)} tokens at most; a longer text will lose its start.")
+    elif (limit := architectures.context_length(config) or length) < length:
+        say(f"{name} reads {limit} tokens at most. Longer texts will lose their start, and be counted.")
     return config
 
 
@@ -208,14 +230,17 @@ def load_pretrained(kind: Any, name: str, dtype: str = "float32") -> PreTrainedM
     if kind is AutoModelForCausalLM and dtype == "float32":
         architectures.check_attention(model.eval(), name)
         if os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
-            warn_of_rounding(model, name)
+            check_rounding(model, name)
     return model
 
 
-def warn_of_rounding(lm: PreTrainedModel, name: str) -> None:
+def check_rounding(lm: PreTrainedModel, name: str) -> None:
     tokens = encode(load_tokenizer(name), [PROBE])[0][: architectures.context_length(lm.config)]
     if len(tokens) > 1 and not (error := architectures.bfloat16_error(lm, torch.tensor(tokens))) < 0.25:
-        say_once(f"Warning: under bf16 the gradient of {name} is wrong by {error:.0%}. Use --mixed_precision no.")
+        raise UserError(
+            f"under bf16 the gradient of {name} is wrong by {error:.0%}. "
+            "Train it in float32: launch with --mixed_precision no."
+        )
 
 
 def add_adapters(lm: Any, rank: int, seed: int) -> PreTrainedModel:

@@ -19,7 +19,6 @@ from accelerate import Accelerator
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_policy_accelerate as train_policy
 from lm_human_preference_details import train_reward_accelerate as train_reward
-from lm_human_preference_details.messages import say
 from lm_human_preference_details.options import Free, changed
 
 
@@ -73,6 +72,17 @@ def stage_args(args: Args, stage: RewardStage | PolicyStage) -> dict[str, Any]:
     return options(args, train_policy.CommonArgs) | options(stage, stage) | either
 
 
+def check_copies() -> None:
+    """A copy of this script still imports the installed trainers."""
+    for trainer in (Path(train_reward.__file__), Path(train_policy.__file__)):
+        copy = Path(__file__).with_name(trainer.name)
+        if copy.exists() and copy.read_bytes() != trainer.read_bytes():
+            raise checks.UserError(
+                f"{copy} differs from {trainer}, which is the one that this script would run. "
+                "Run your two trainers one after the other, with the same --run-dir."
+            )
+
+
 def check_policy_stage(args: train_policy.Args, reward_args: train_reward.Args, accelerator: Accelerator) -> None:
     """Try the second stage's options and texts now: a mistake must not wait for the first."""
     queries = reward_args.label_dataset if args.task.query_dataset is None else args.task.query_dataset
@@ -89,10 +99,9 @@ def train(args: Args) -> Path:
     args = replace(args, run_dir=runs.new_run_dir(args))
     reward_args = train_reward.Args(**stage_args(args, args.reward))
     policy_args = train_policy.Args(**stage_args(args, args.policy))
-    if args.policy.rewards.trained_model or args.policy.rewards.function:
+    if args.policy.rewards.trained_model or args.policy.rewards.function or args.policy.rewards.good_class:
         raise checks.UserError("this script trains its own reward model. For another, run train_policy_accelerate.py.")
-    if (folder := Path(train_policy.__file__).resolve().parent) != Path(__file__).resolve().parent:
-        say(f"Warning: this runs the trainers in {folder}, and no copies beside it. Run edited ones one by one.")
+    check_copies()
     if args.task.query_dataset is None and not isinstance(labels := args.reward.label_dataset, str | None):
         policy_args.task = replace(args.task, query_dataset=labels)  # labels from Python have no path
 

@@ -102,6 +102,8 @@ def check_policy_settings(args: Any, num_processes: int) -> None:
         raise UserError("give --rewards.function or --rewards.trained-model, not both.")
     if args.rewards.function and args.reward_bits:
         raise UserError("--reward-bits quantises a reward model, and with --rewards.function there is none.")
+    if args.rewards.function and args.rewards.good_class:
+        raise UserError("--rewards.good-class names a classifier's class, and with --rewards.function there is none.")
     if bool(ppo.ptx_coef) != bool(ppo.ptx_dataset):
         raise UserError("--ppo.ptx-coef above 0 and --ppo.ptx-dataset go together: give both, or neither.")
     if ppo.batch_size // ppo.nminibatches < num_processes:

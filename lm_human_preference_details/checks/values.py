@@ -72,6 +72,18 @@ def warn_if_idle(updates: int, total: int, score: Tensor, penalty: float | None)
         say(f"Warning: nothing is learned, as all responses keep scoring {score:g}{cure if score == penalty else ''}.")
 
 
+def check_penalty(scores: Tensor, penalty: float | None) -> None:
+    """Of the first batch. A function or an outside classifier has a scale of its own, which the default may not fit."""
+    if penalty is None:
+        return
+    earned = scores[scores != penalty].tolist()
+    if 8 <= len(earned) < len(scores) and max(earned) < penalty:
+        raise UserError(
+            f"a response that never ends scores {penalty:g}, and those that end {max(earned):g} at best, so PPO would "
+            f"learn never to end. Start again in a new --run-dir, with --task.penalty-reward-value {min(earned) - 1:g}."
+        )
+
+
 def check_finite(what: str, values: Tensor) -> None:
     if not values.isfinite().all():
         raise UserError(

@@ -12,12 +12,16 @@ def reads_chats(classifier: Any, tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.chat_template) and not hasattr(getattr(classifier, "config", classifier), "score_offset")
 
 
+def length_limit(classifier: Any, tokenizer: Tokenizer) -> int:
+    return min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+
+
 def classifier_batches(classifier: Any, tokenizer: Tokenizer, texts: Sequence[Any]) -> Iterator[Any]:
     """Inputs for a Hugging Face classifier, from texts or ids: a padded batch, or each alone if it cannot pad."""
     import torch  # the readers are also used where PyTorch is not
 
     pads = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == classifier.config.pad_token_id
-    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+    limit = length_limit(classifier, tokenizer)
     tokenizer.truncation_side = "left"  # of a text that is too long, the response is what must be judged
     options: Any = {"truncation": True, "max_length": limit, "split_special_tokens": True}
     rows = [tokenizer(x, **options) if isinstance(x, str) else {"input_ids": x[-limit:]} for x in texts]
@@ -33,6 +37,6 @@ def classifier_inputs(classifier: Any, tokenizer: Tokenizer, pairs: Sequence[tup
 
 
 def count_too_long(classifier: Any, tokenizer: Tokenizer, texts: Sequence[Any]) -> int:
-    limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", 1 << 20))
+    """How many of the texts `classifier_batches` cuts."""
     rows = [tokenizer.encode(x, split_special_tokens=True, verbose=False) if isinstance(x, str) else x for x in texts]
-    return sum(len(row) > limit for row in rows)
+    return sum(len(row) > length_limit(classifier, tokenizer) for row in rows)

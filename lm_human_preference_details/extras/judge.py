@@ -26,7 +26,7 @@ from lm_human_preference_details.data.tokens import as_text
 from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 from lm_human_preference_details.runs.agreement import wilson_interval
-from lm_human_preference_details.runs.discovery import reward_model_in
+from lm_human_preference_details.runs.discovery import reward_model_in, reward_stage_of
 from lm_human_preference_details.runs.files import writing
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -36,6 +36,8 @@ SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 class Rewards:
     function: str | None = None
     """module:name of a function from (query texts, response texts) to scores, in place of the classifier"""
+    good_class: str | None = None
+    """of the classifier's two classes, the name of the one to reward; None: the one that is named positive"""
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Args:
     samples: tyro.conf.Positional[str]
     """a file from sample.py, or any source of labels"""
     classifier: str = SENTIMENT
-    """a sequence classifier or a reward model; of two classes, the score is the log-odds of the second"""
+    """a sequence classifier or a reward model; of two classes, the score is the log-odds of the good one"""
     output: str | None = None
     """a new JSON Lines file for the labels"""
     rename_fields: tuple[str, ...] = ()
@@ -58,20 +60,40 @@ class Args:
 
 
 class Judge:
-    def __init__(self, name: str = SENTIMENT, of_labels: bool = False) -> None:
+    """One of our reward models reads texts as in its training. Any other classifier reads them as it does in PPO."""
+
+    def __init__(self, name: str = SENTIMENT, of_labels: bool = False, good_class: str | None = None) -> None:
         name = reward_model_in(name)
         config, self.tokenizer = models.load_classifier_config(name), models.load_tokenizer(name)
-        self.paid_class = (models.paid_class(config) or "positive").lower()
-        self.format = data.TextFormat(self.tokenizer, **getattr(config, "text_format", {}))
-        self.uses_format = hasattr(config, "text_format") and (of_labels or not self.format.is_original)
+        self.good_class, self.num_cut = models.good_class(config, good_class), 0
+        task = reward_stage_of(config).get("task", {})  # the small scripts record their lengths only there
+        lengths = {option: task[option] for option in ("query_length", "response_length") if option in task}
+        self.format = data.TextFormat(self.tokenizer, **lengths | getattr(config, "text_format", {}))
+        if self.format.is_original and not of_labels:  # PPO gives it the whole of a sample
+            self.format = data.TextFormat(self.tokenizer)
         self.model = ppo.load_model(AutoModelForSequenceClassification, name, runs.connect(single_process=True))
 
+    def row(self, query: str, sample: str) -> list[int]:
+        """The tokens of a label, as one of our reward models was trained on them."""
+        form = self.format
+        if form.is_original:
+            whole_query, whole_sample = data.encode(self.tokenizer, [query, sample])
+            row = whole_query[: form.query_length] + whole_sample[: form.response_length]
+            is_cut = len(row) < len(whole_query + whole_sample)
+        else:
+            row = form.read(query, sample)
+            is_cut = form.fit(query) != query or form.fit_response(query, sample) != form.bare(query, sample)
+        limit = checks.context_length(self.model.config) or len(row)
+        self.num_cut += is_cut or len(row) > limit
+        return row[-limit:]
+
     def score(self, pairs: list[tuple[str, str]]) -> torch.Tensor:
-        """Our reward models read labels, and text in today's formats, as in training. Others, as PPO reads them."""
-        if not self.uses_format:
+        if not hasattr(self.model.config, "score_offset"):
             texts = data.classifier_inputs(self.model, self.tokenizer, pairs, self.format.date)
-            return ppo.classifier_scores(self.model, self.tokenizer, texts, 1)
-        tokens = ppo.pad_left([self.format.read(x, y) for x, y in pairs], self.model.device)
+            self.num_cut += data.count_too_long(self.model, self.tokenizer, texts)
+            good = models.good_class_index(self.model.config, self.good_class)
+            return ppo.classifier_scores(self.model, self.tokenizer, texts, good)
+        tokens = ppo.pad_left([self.row(*pair) for pair in pairs], self.model.device)
         hidden = ppo.hidden_states(self.model.base_model, tokens, ppo.visible_tokens(tokens))[:, -1]
         return ppo.linear(self.model.score, hidden).squeeze(1) + self.model.config.score_offset
 
@@ -131,10 +153,10 @@ def read_samples(args: Args) -> tuple[list[Candidates], list[RawLabel]]:
     return [Candidates(as_text([x.query])[0], as_text(x.samples), record.fields) for x, record in both], labels
 
 
-def summarise(scores: torch.Tensor, paid_class: str) -> dict[str, float]:
+def summarise(scores: torch.Tensor, good_class: str | None) -> dict[str, float]:
     positive = (scores > 0).float()
     say(f"mean score: {scores.mean():.3f} +- {standard_error(scores):.3f}")
-    say(f"{paid_class}: {positive.mean():.1%} +- {standard_error(positive):.1%}")
+    say(f"{(good_class or 'positive').lower()}: {positive.mean():.1%} +- {standard_error(positive):.1%}")
     figures = {"count": len(scores), "mean_score": scores.mean().item(), "share_above_0": positive.mean().item()}
     if scores.shape[1] == 2:
         say("win rate of sample1 over sample0: {:.1%} (95% interval {:.1%} to {:.1%})".format(*win_rate(scores)))
@@ -152,15 +174,17 @@ def main(args: Args) -> None:
     name = args.rewards.function or args.classifier
     if args.rewards.function:
         runs.connect(single_process=True)
-        raw, paid_class = function_scores(name, candidates), "positive"
+        raw, good_class = function_scores(name, candidates), None
     else:
-        judge = Judge(name, of_labels=bool(labels))
-        raw, paid_class = judge(candidates), judge.paid_class
+        judge = Judge(name, of_labels=bool(labels), good_class=args.rewards.good_class)
+        raw, good_class = judge(candidates), judge.good_class
+        if judge.num_cut:
+            say(f"{judge.num_cut:,} texts were too long for {name}, and were cut")
     scores = with_penalties(raw.clone(), candidates)
     say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {name} (+- one standard error)")
     if penalised := int((scores != raw).sum()):
         say(f"{penalised:,} did not end, and score the penalty that the model was trained with")
-    figures = summarise(scores, paid_class)
+    figures = summarise(scores, good_class)
     if labels:
         with writing(plot or ""):
             figures = runs.report_agreement(labels, scores, Path(plot) if plot else None)

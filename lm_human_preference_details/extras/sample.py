@@ -23,10 +23,16 @@ from transformers import AutoModelForCausalLM
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.reading.candidates import Candidates
-from lm_human_preference_details.messages import brief
+from lm_human_preference_details.messages import brief, say
 from lm_human_preference_details.options import Count
 from lm_human_preference_details.runs.config import FIRST_DEFAULTS, read_config
 from lm_human_preference_details.runs.discovery import reward_model_in, task_of
+
+
+@dataclass
+class Rewards:
+    good_class: str | None = None
+    """if the reward model has two classes, the name of the one to reward; None: the one that is named positive"""
 
 
 @dataclass
@@ -58,6 +64,7 @@ class Args:
     """responses sampled at once; it changes no result"""
     rename_fields: tuple[str, ...] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
+    rewards: Rewards = field(default_factory=Rewards)
 
     def further_defaults(self) -> "Args":
         """A model of ours is sampled as it was trained, unless a flag says otherwise."""
@@ -72,7 +79,8 @@ def trained_task(args: Args) -> dict[str, Any]:
         stage = Path(name).parent.parent if Path(name).parent.name == "snapshots" else Path(name).parent
         if stage.name in ("policy", "dpo", "sft") and (stage / "config.json").exists():
             at_first = {option.removeprefix("task."): value for option, value in FIRST_DEFAULTS.items()}
-            return at_first | task_of(read_config(stage / "config.json"))
+            form = runs.stored_format(str(stage.parent), stage.name)
+            return at_first | task_of(read_config(stage / "config.json") | {"text_format": form})
     return {}
 
 
@@ -108,26 +116,24 @@ def open_queries(args: Args, device: torch.device) -> ppo.QueryStream:
         checks.check_task(args.task, other_config, other_tokenizer)
         if other_tokenizer.get_vocab() != tokenizer.get_vocab():
             raise checks.UserError(f"--versus {args.versus} has another tokenizer than {args.base_model}.")
+    stored = {"special_tokens": trained_task(args).get("special_tokens", True)}
+    form = models.load_text_format(args.base_model, tokenizer, args.task, stored)
     if args.prompt:
-        return typed_queries(args, tokenizer, device)
+        return typed_queries(args, form, device)
     if not args.task.query_dataset:
         raise checks.UserError("--task.query-dataset or --prompt is needed.")
-    form = models.load_text_format(args.base_model, tokenizer, args.task)
     texts = data.load_texts(args.task.query_dataset, tokenizer, args.task.query_length, form, args.rename_fields)
     return ppo.QueryStream(texts, args.task, device)
 
 
-def typed_queries(args: Args, tokenizer: Any, device: torch.device) -> ppo.QueryStream:
+def typed_queries(args: Args, form: data.TextFormat, device: torch.device) -> ppo.QueryStream:
     """The user's prompts: whole, and in the order given."""
-    form = models.load_text_format(args.base_model, tokenizer, args.task)
     for prompt, tokens in zip(args.prompt, map(form.query, args.prompt), strict=True):
         if not prompt or not 0 < len(tokens) <= args.task.query_length:
             limit = f"1 to {args.task.query_length} (--task.query-length)"
             raise checks.UserError(f"--prompt {brief(prompt)} has {len(tokens)} tokens; it may have {limit}.")
-    texts = data.Texts("--prompt", list(args.prompt), tokenizer, args.task.query_length, form=form)
-    stream = ppo.QueryStream(texts, replace(args.task, start_text=None, end_text=None), device)
-    stream.order.sort()
-    return stream
+    texts = data.Texts("--prompt", list(args.prompt), form.tokenizer, args.task.query_length, form=form)
+    return ppo.QueryStream(texts, replace(args.task, shuffle=False, start_text=None, end_text=None), device)
 
 
 def penalties(responses: Tensor, task: ppo.Task, prompts: data.Prompts) -> list[float | None]:
@@ -144,13 +150,15 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
     task = replace(task, truncate_token=data.token_id(stream.texts.tokenizer, task.truncate_token))
     tokenizer, total = stream.texts.tokenizer, len(args.prompt) or args.num_queries
     if args.reward_model:
-        scorer = ppo.Scorer(reward_model_in(args.reward_model), tokenizer, args.batch_size, accelerator)
+        name = reward_model_in(args.reward_model)
+        models.load_reward_config(name, task.query_length + task.response_length)
+        scorer = ppo.Scorer(name, tokenizer, args.batch_size, accelerator, good_class=args.rewards.good_class)
     lm = ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator)
     rival = ppo.load_model(AutoModelForCausalLM, args.versus, accelerator) if args.versus else None
 
     N = 2 if rival else args.num_samples
     drawn = args.best_of * (1 if rival else N)  # by the base model, for each query
-    step = max(1, args.batch_size // drawn)
+    step, num_cut = max(1, args.batch_size // drawn), 0
     for first in track(range(0, total, step), "sampling", transient=True):
         numbers = range(first, min(total, first + step))
         queries, contexts = stream.take(len(numbers))
@@ -167,10 +175,13 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
         columns = {"penalties": penalties(responses, task, prompts)}
         if scorer:
             columns["scores"] = ppo.score_responses(scorer, queries, responses, task, prompts).tolist()
+            num_cut += scorer.stats.get("objective/texts_cut", 0)
         for i, query in enumerate(asked[::N]):
             record: dict[str, Any] = Candidates(query, samples[i * N : (i + 1) * N]).fields()
             own = {name: column[i * N : (i + 1) * N] for name, column in columns.items()}
             yield record | {name: values for name, values in own.items() if values != [None] * N}
+    if num_cut:
+        say(f"{num_cut:,} texts were too long for {args.reward_model}, and were cut")
 
 
 def table_rows(record: dict[str, Any], side_by_side: bool) -> Iterator[dict[str, Any]]:

@@ -61,7 +61,7 @@ def preset_args(preset: Any = "sentiment") -> Args:
 def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, reward.Inputs]:
     """The reward trainer's labels, as the policy would read and write them."""
     checks.check_ranges(args)
-    stage_1 = replace(reward.Args(**shared_options(args)), run_dir=None, normalize_samples=0)
+    stage_1 = replace(reward.Args(**shared_options(args)), normalize_samples=0)
     stage_1, inputs = reward.load_inputs(stage_1, accelerator, stage="dpo")
     if inputs.train[0].type == "scalar_rating":
         raise checks.UserError("DPO compares responses to one query, and these labels are ratings of single ones.")

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from accelerate import Accelerator
 
+from lm_human_preference_details.data.sources import PACKAGE
 from lm_human_preference_details.messages import UserError, brief, flag, say
 from lm_human_preference_details.options import FREE, Options, as_dict, changed, flatten, marks_of
 from lm_human_preference_details.runs.files import damaged, read_json
@@ -44,18 +45,23 @@ def version_of(package: str) -> str | None:
 
 
 def code_hash(thing: Any) -> str | None:
-    """Of the file that defines a class or function."""
+    """Of the file that defines a module, class or function."""
     with suppress(OSError, TypeError):
         return hashlib.sha256(Path(inspect.getfile(getattr(thing, "func", thing))).read_bytes()).hexdigest()
     return None
 
 
+def code_of(args: Options) -> dict[str, Any]:
+    """Hashes of the script that defines `args` and of the trainers that it imports, and the release they are from."""
+    script = inspect.getmodule(type(args))
+    imported = [module for _, module in inspect.getmembers(script, inspect.ismodule)]
+    trainers = {module.__name__: code_hash(module) for module in imported if "train_" in module.__name__}
+    is_copy = not Path(getattr(script, "__file__", "")).resolve().is_relative_to(PACKAGE.resolve())
+    return {"script": code_hash(script), **trainers, "release": version_of(PACKAGES[0]), "is_copy": is_copy}
+
+
 def make_config(args: Options, inputs: Provenance | None, accelerator: Accelerator) -> dict[str, Any]:
-    config: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        **as_dict(args),
-        "code": {"script": code_hash(type(args))},
-    }
+    config: dict[str, Any] = {"format_version": FORMAT_VERSION, **as_dict(args), "code": code_of(args)}
     for name, value in inputs.notes.items() if inputs else ():
         group, _, leaf = name.rpartition(".")
         (config[group] if group else config)[leaf] = value
@@ -89,13 +95,14 @@ def check_version(path: Path, stored: dict[str, Any]) -> None:
 def check_same_run(folder: Path, stored: dict[str, Any], config: dict[str, Any], args: Options) -> None:
     """Data and models are compared by content, so they may move. An option newer than the run counts as its default."""
     old, new = flatten(as_dict(type(args)())) | FIRST_DEFAULTS | flatten(stored), flatten(config)
+    old_prints = {"rewards.good_class": "last"} | stored["fingerprints"]  # the only choice up to release 1.2
     is_ours = stored.get("versions", {}).get(PACKAGES[0]) == version_of(PACKAGES[0])
-    misread = "" if is_ours else " (if the data has not, the earlier release misread it: see docs/running.md)"
+    misread = "" if is_ours else " (if the data has not, the earlier release misread it: see CHANGELOG.md)"
     changes, contents = [], []
     for option, marks in (marks_of(args) | {"mixed_precision": [str]}).items():
-        prints = [side["fingerprints"].get(option) for side in (stored, config)]
+        prints = [side.get(option) for side in (old_prints, config["fingerprints"])]
         same = prints[0] == prints[1] if all(prints) else old.get(option) == new[option]
-        more = [side["fingerprints"].get(f"{option}/more") for side in (stored, config)]
+        more = [side.get(f"{option}/more") for side in (old_prints, config["fingerprints"])]
         if (same and (more[0] == more[1] or not all(more))) or FREE in marks:
             continue
         if old.get(option) == new[option]:
@@ -107,9 +114,6 @@ def check_same_run(folder: Path, stored: dict[str, Any], config: dict[str, Any],
         if (folder / "model").is_dir() and any("total-episodes" in change for change in changes):
             advice += f" To train its model further, add --initial-policy {folder / 'model'} in the new one."
         raise UserError(f"{folder} holds another run: {'; '.join(changes)}. {advice}")
-    for part, digest in stored.get("code", {}).items():
-        if digest != config["code"].get(part):
-            say(f"Warning: the code of the {part.replace('_', ' ')} has changed since {folder} was started.")
 
 
 def stored_configs(run_dir: str | None, stage: str) -> list[Path]:
@@ -126,7 +130,9 @@ def stored_format(run_dir: str | None, stage: str) -> dict[str, Any]:
     """How a run has read text so far, and the date that its chat template prints. Early releases recorded less."""
     for path in stored_configs(run_dir, stage):
         unrecorded = {"special_tokens": False, "date": str(date.fromtimestamp(path.stat().st_mtime))}
-        return unrecorded | read_config(path).get("text_format", {})
+        reward_model = path.parents[1] / "reward/model/config.json"  # where the small scripts record it
+        recorded = [read_config(path), read_json(reward_model) if reward_model.exists() else {}]
+        return unrecorded | next((each["text_format"] for each in recorded if "text_format" in each), {})
     return {}
 
 

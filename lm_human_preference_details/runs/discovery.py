@@ -18,6 +18,7 @@ PRESET_LABELS = {
     "cnndm": "cnndm/online_45k.json",
 }
 PPO_ONLY = ("truncate_token", "truncate_after", "penalty_reward_value")  # no reward model depends on these
+QUERY_SOURCE = ("query_dataset", "shuffle", "start_text", "end_text")
 
 
 def reward_model_in(name: str) -> str:
@@ -71,11 +72,21 @@ def differences(config: dict[str, Any], args: Any) -> list[str]:
     return found
 
 
+def reward_stage_of(reward_config: PretrainedConfig | None) -> dict[str, Any]:
+    """What is known of a reward model's training. Its own folder is for sharing, so the paths are in its run's."""
+    if reward_config is None:
+        return {}
+    folder = Path(reward_config.name_or_path).resolve()
+    is_in_run = folder.parts[-2:] == ("reward", "model") and (folder.parent / "config.json").exists()
+    return reward_config.to_dict() | (read_config(folder.parent / "config.json") if is_in_run else {})
+
+
 def labels_of(reward_config: PretrainedConfig | None) -> str:
     """Where a reward model's labels are: where they were, or else under the same name from here."""
-    source, name = (getattr(reward_config, key, "") for key in ("label_source", "label_dataset"))
+    stage = reward_stage_of(reward_config)
+    source, name = stage.get("label_source"), stage.get("label_dataset", "")
     if not source or source.startswith("<"):  # or they came from Python
-        raise UserError("--task.query-dataset is needed: this reward has no labels whose prompts could serve.")
+        raise UserError("--task.query-dataset is needed: this reward names no labels whose prompts could serve.")
     if os.path.isabs(source) and not is_local(source) and not is_local(name):
         raise UserError(f"the labels are no longer at {source}. Give them as --task.query-dataset.")
     return source if is_local(source) else name
@@ -85,4 +96,7 @@ def task_of(config: dict[str, Any]) -> dict[str, Any]:
     """From a stage's config.json: how its model reads and answers. Fine-tuning has those options outside a task."""
     own = {name: config[name] for name in ("chat_template", "special_tokens", "query_keep") if name in config}
     task = config.get("task") or own | {"stop_at_eos": True, "truncate_token": None, "penalty_reward_value": None}
-    return {name: value for name, value in task.items() if name not in ("query_dataset", "start_text", "end_text")}
+    form = config.get("text_format", {})
+    if form.get("special_tokens") and not form.get("chat"):  # a Llama-style tokenizer needs no flag for that
+        task = task | {"special_tokens": True}
+    return {name: value for name, value in task.items() if name not in QUERY_SOURCE}

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, GenerationConfig, P
 from transformers.utils.logging import disable_progress_bar
 
 from lm_human_preference_details.data import Tokenizer, absolute
+from lm_human_preference_details.data.sources import bundled, is_local
 from lm_human_preference_details.messages import optional, say
 from lm_human_preference_details.options import as_dict, flatten
 from lm_human_preference_details.runs import files
@@ -20,6 +20,7 @@ from lm_human_preference_details.runs.config import FORMAT_VERSION
 from lm_human_preference_details.runs.discovery import task_of
 from lm_human_preference_details.runs.display import HEADLINES
 from lm_human_preference_details.runs.logs import read_metrics
+from lm_human_preference_details.runs.privacy import public_name, public_options
 from lm_human_preference_details.runs.run import Run
 
 
@@ -62,6 +63,8 @@ def write_adapter(run: Run, model: PreTrainedModel, task_type: str, head: torch.
 def write_language_model(run: Run, folder: Path, lm: PreTrainedModel, tokenizer: Tokenizer, temperature: float) -> None:
     """Its generation settings are those it was trained under, not the base model's."""
     ids = {name: getattr(lm.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if (ids["pad_token_id"] or 0) < 0:  # early Llama models have -1, which the library loads but will not save
+        ids["pad_token_id"] = None
     if ends := run.config.get("end_tokens"):
         ids["eos_token_id"] = ends
     merge_adapters(lm)
@@ -90,8 +93,9 @@ def save_language_model(run: Run, lm: PreTrainedModel, tokenizer: Tokenizer, tem
 
 
 def save_reward_model(run: Run, body: PreTrainedModel, tokenizer: Tokenizer, head: torch.Tensor, offset: float) -> None:
-    recorded = ("label_dataset", "label_source", "rename_fields", "text_format")
-    entries = {"score_offset": offset, **{name: run.config[name] for name in recorded if name in run.config}}
+    labels = public_name(source := run.config["label_source"])
+    entries = {"score_offset": offset, "label_dataset": labels, "label_source": source if source == labels else None}
+    entries |= {name: run.config[name] for name in ("rename_fields", "text_format")}
     run.on_main(lambda: write_adapter(run, body, "SEQ_CLS", head))
     merge_adapters(body)
     usage = "Its score is its logit plus config.score_offset."
@@ -138,11 +142,12 @@ def section(title: str, values: dict[str, Any]) -> str:
 
 def model_card(run: Run, usage: str = "") -> str:
     """README.md, which the Hugging Face hub shows for the model."""
-    options, last = flatten(as_dict(run.args)), (read_metrics(run.dir) or [{}])[-1]
-    origins = {name: x for name, x in (options | flatten(run.config)).items() if x and name.endswith(ORIGINS)}
+    options, last = public_options(flatten(as_dict(run.args))), (read_metrics(run.dir) or [{}])[-1]
+    origins = {name: x for name, x in public_options(flatten(run.config)).items() if x and name.endswith(ORIGINS)}
     origins = {name: x for name, x in origins.items() if not name.startswith(("fingerprints.", "code."))}
-    base = options.get("base_model")
-    header = ModelCardData(base_model=base if base and not os.path.isdir(base) else None, tags=["rlhf"])
+    base = run.config.get("base_model")
+    is_on_hub = base and not is_local(bundled(base))
+    header = ModelCardData(base_model=base if is_on_hub else None, tags=["rlhf"])
     return (
         f"---\n{header.to_yaml()}\n---\n\n# A model from the {run.stage} stage\n\n"
         f"Trained with lm-human-preference-details. {usage}".rstrip()

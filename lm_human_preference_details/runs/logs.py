@@ -13,7 +13,7 @@ from lm_human_preference_details.messages import first_line, say
 from lm_human_preference_details.runs import display, files
 from lm_human_preference_details.runs.tracking import Tracker
 
-NAMES = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
+NAMES = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl", "edits.jsonl")
 SECONDS_BETWEEN_PLOTS = 60
 
 

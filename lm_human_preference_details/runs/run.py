@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lm_human_preference_details.messages import UserError, first_line, flag, say
 from lm_human_preference_details.options import T, as_dict, flatten
-from lm_human_preference_details.runs import checkpoints, config, display, files, launch, logs
+from lm_human_preference_details.runs import checkpoints, config, display, edits, files, launch, logs
 from lm_human_preference_details.runs.tracking import Tracker
 
 
@@ -26,11 +26,13 @@ class Run:
         self, stage: str, args: Any, accelerator: Accelerator, inputs: config.Provenance | None = None
     ) -> None:
         exp_name = args.exp_name or f"train_{stage}_accelerate"
-        self.stage, self.accelerator, self.inputs = stage, accelerator, inputs
+        self.stage, self.accelerator = stage, accelerator
         self.args = replace(args, run_dir=launch.new_run_dir(args, stage), exp_name=exp_name)
         self.dir = Path(self.args.run_dir) / stage
         self.model_dir = self.dir / "model"  # the stage is finished once this exists
         self.config = config.make_config(self.args, inputs, accelerator)
+        self.first_code: dict[str, Any] = {}  # as config.json has it
+        self.reward_function: edits.RecordedFunction | None = getattr(inputs, "reward_function", None)
         self.sizes = {name: x for name, x in flatten(as_dict(args)).items() if name.endswith("batch_size")}
         self.lock = FileLock(self.dir / ".lock", blocking=False)  # the system frees it when its process dies
         self.logs, self.signal, self.stepping = logs.Logs(self.dir), launch.StopSignal(accelerator), ExitStack()
@@ -87,6 +89,7 @@ class Run:
             stored = config.read_config(self.dir / "config.json")
             config.check_same_run(self.dir, stored, self.config, self.args)
             self.config["wandb_id"] = stored.get("wandb_id", self.config["wandb_id"])
+            self.first_code = stored.get("code", {})
         elif found := [name for name in (*logs.NAMES, "checkpoint", "model") if (self.dir / name).exists()]:
             raise UserError(f"{self.dir} has {found[0]} but no config.json, so it is no run. Use another --run-dir.")
         if self.model_dir.is_dir() and not any(self.model_dir.glob("*.safetensors")):
@@ -96,21 +99,38 @@ class Run:
     def start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Load the checkpoint, if there is one, and return the state that was saved with it."""
         self.model, self.optimizer = model, optimizer
-        if (state := self.on_main(self.open_logs)) is None:
+        state = self.on_main(lambda: checkpoints.read_state(self.dir / "checkpoint"))
+        edited = self.check_edits(state or {})
+        self.first_step = state["steps_done"] if state else 0
+        self.on_main(lambda: self.open_logs(edited))
+        if state is None:
             return None
         checkpoints.restore(self.dir / "checkpoint", state, model, optimizer)
-        self.first_step, self.clock_zero = state["steps_done"], time.monotonic() - state["seconds"]
+        self.clock_zero = time.monotonic() - state["seconds"]
         say(f"Continuing after step {self.first_step}")
         return state["trainer"]
 
-    def open_logs(self) -> dict[str, Any] | None:
-        state = checkpoints.read_state(self.dir / "checkpoint")
-        self.logs.rewind(state["steps_done"]) if state else self.logs.set_aside()
+    def check_edits(self, state: dict[str, Any]) -> list[str]:
+        """What has been edited since the checkpoint. A stage that has none starts again, so it mixes nothing."""
+        then = self.on_main(lambda: state.get("code", self.first_code))
+        edited = edits.find_edits(then, self.config["code"], self.reward_function, state.get("reward_call"))
+        if edited and state and not getattr(self.args, "accept_edits", False):
+            raise UserError(
+                f"the {' and the '.join(edited)} changed after step {state['steps_done']} of {self.dir}, and one run "
+                "would mix the two versions. Undo the edit, or use another --run-dir. "
+                "To continue all the same, add --accept-edits."
+            )
+        return edited
+
+    def open_logs(self, edited: list[str]) -> None:
+        self.logs.rewind(self.first_step) if self.first_step else self.logs.set_aside()
         if not (self.dir / "config.json").exists():
             files.write_json(self.dir / "config.json", self.config)
+        if edited:
+            self.logs.append("edits.jsonl", [{"step": self.first_step, "edited": edited, "code": self.config["code"]}])
+            say(f"The edit to the {' and the '.join(edited)} is recorded in {self.dir / 'edits.jsonl'}")
         if self.args.track:
             self.logs.tracker = Tracker(self.dir, self.config, logs.read_metrics(self.dir))
-        return state
 
     def steps(self, total: int) -> Iterator[int]:
         """The steps still to take."""
@@ -144,6 +164,9 @@ class Run:
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         for path in self.logs.paths():  # a checkpoint must never be ahead of the logs
             files.flush_to_disk(path)
+        state["code"] = self.config["code"]
+        if self.reward_function:
+            state["reward_call"] = self.reward_function.last_call()
         checkpoints.save(self.dir / "checkpoint", self.model, self.optimizer, state)
 
     def stop_if_asked(self, number: int, steps_done: int) -> None:

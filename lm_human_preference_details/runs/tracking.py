@@ -5,6 +5,7 @@ from typing import Any
 
 from lm_human_preference_details.messages import UserError, first_line
 from lm_human_preference_details.runs.launch import on_main
+from lm_human_preference_details.runs.privacy import without_credentials
 
 # The 2023 port's names for the same numbers, which openrlbenchmark's reports ask for.
 PORT_NAMES = {
@@ -53,10 +54,12 @@ class Tracker:
                 name=f"{config['exp_name']}__{config['seed']}__{folder.resolve().parent.name}",
                 job_type=folder.name,
                 dir=folder,
+                # The command line and the printed lines name the data, perhaps by a signed URL.
+                settings=wandb.Settings(x_disable_meta=True, console="off"),
             )
         except wandb.Error as error:
             raise UserError(f"W&B did not start ({first_line(error)}). WANDB_MODE=offline needs no server.") from None
-        self.run.config.update(config, allow_val_change=True)
+        self.run.config.update(without_credentials(config), allow_val_change=True)
         self.next_step = self.run.summary.get("global_step", -1) + 1  # `run.step` is 0 after a resume
         if not self.run.offline:  # send what a kill kept from the server
             for metrics in history:
