@@ -240,3 +240,34 @@ def test_running_out_of_memory_names_the_flag(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "ppo_loss", lambda *_: torch.empty(1 << 55))
     with pytest.raises(UserError, match=r"out of memory .* --ppo.micro-batch-size \(now 4\)"):
         toy.train("policy", tmp_path, ppo__micro_batch_size=4)
+
+
+def test_one_episode_a_shard_is_refused_with_the_cure(toy):
+    with pytest.raises(UserError, match=r"erases its score.*--policy.ppo.num-shards 1"):
+        toy.train("both", "run", preset="custom", policy__ppo__batch_size=8, policy__ppo__num_shards=8)
+
+
+@pytest.mark.parametrize(("batch_size", "shards"), [(512, 8), (32, 4), (24, 3), (8, 1)])
+def test_the_default_shards_fit_the_batch(batch_size, shards, toy):
+    assert toy.args("policy", "run", ppo__batch_size=batch_size, ppo__num_shards=...).ppo.num_shards == shards
+
+
+def test_a_run_says_how_many_shards_it_has(toy, capsys):
+    toy.train("both", "run", policy__ppo__num_shards=...)
+    assert "global batch 32; shards 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("setting", [{"pad_token_id": -1}, {"length_penalty": 2.0}])
+def test_generation_settings_that_the_library_will_not_save_lose_no_run(setting, toy, tmp_path):
+    base = make_model(tmp_path / "base")
+    write_jsonl(base / "generation_config.json", [setting])
+    assert GenerationConfig.from_pretrained(toy.train("policy", "run", base_model=base)).do_sample
+
+
+def test_a_penalty_that_beats_every_score_is_refused(toy):
+    args = toy.args("policy", "run", rewards__trained_model=..., task__truncate_after=0, ppo__batch_size=128)
+    args.rewards.function = lambda queries, responses: [-5] * len(responses)
+    with pytest.raises(UserError, match=r"would learn never to end.*--task.penalty-reward-value -6"):
+        policy.train(args)
+    args.run_dir, args.task.penalty_reward_value = "again", -6
+    assert policy.train(args).is_dir()

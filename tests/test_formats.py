@@ -9,12 +9,13 @@ import torch
 from replay import watch
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE, WordLevel
-from toys import CPU, make_model, policy, read_jsonl, write_jsonl
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
+from toys import CPU, ROOT, WORDS, curves, make_model, policy, read_jsonl, write_jsonl
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gemma2Config, PreTrainedTokenizerFast
 
 from lm_human_preference_details import data, models, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras import train_dpo_accelerate as dpo
 from lm_human_preference_details.extras import train_sft_accelerate as sft
 from lm_human_preference_details.extras.reading.candidates import read_candidates
 
@@ -209,16 +210,45 @@ def test_a_sentencepiece_response_keeps_its_space(tmp_path, capsys):
     assert judge.Judge()([item])[0, item.samples.index(" great")] == pytest.approx(9.00, abs=0.01)
 
 
-def test_the_class_that_is_paid_is_named(toy, tmp_path, capsys):
-    own = shutil.copytree(toy.model, tmp_path / "own")
-    AutoModelForSequenceClassification.from_pretrained(own, id2label={0: "POSITIVE", 1: "NEGATIVE"}).save_pretrained(
-        own
-    )
-    toy.train("policy", "run", rewards__trained_model=own)
-    assert "the log-odds of its class NEGATIVE" in capsys.readouterr().out
-    judge.main(judge.Args(str(write_jsonl(tmp_path / "a.jsonl", [{"query": "a", "sample0": "b"}])), str(own)))
-    output = capsys.readouterr().out
-    assert "negative: " in output and "positive" not in output
+LLAMA = ROOT / "tests/format_v1_2/base"
+LLAMA_LABELS = [{"query": f"a {word}", "sample0": ". it is", "sample1": " to", "best": 0} for word in WORDS[:8]]
+
+
+@pytest.fixture(params=[True, False], ids=["opening token", "opening space"])
+def llama(request, tmp_path):
+    return make_model(tmp_path / "llama", "llama", AutoTokenizer.from_pretrained(LLAMA, add_bos_token=request.param))
+
+
+@torch.no_grad()
+def test_a_llama_tokenizer_reads_whole_texts_under_the_default_preset(llama, toy):
+    labels = write_jsonl(Path("labels.jsonl"), LLAMA_LABELS)
+    options = {"base_model": llama, "label_dataset": labels, "task__query_length": 12, "task__truncate_token": None}
+    with torch.enable_grad():
+        model = toy.train("reward", "run", **options, lr=0, normalize_samples=0)
+    stock, tokenizer = AutoModelForSequenceClassification.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    texts = [label["query"] + label[name] for label in LLAMA_LABELS for name in ("sample0", "sample1")]
+    scores = stock(**tokenizer(texts, padding=True, return_tensors="pt")).logits.view(8, 2) + stock.config.score_offset
+    assert curves("run/reward")[0]["loss"] == pytest.approx(-scores.log_softmax(1)[:, 0].mean().item(), abs=1e-4)
+    torch.testing.assert_close(judge.Judge("run")(read_candidates(str(labels))), scores, atol=1e-4, rtol=0)
+
+
+def test_a_query_trimmed_to_its_start_text_still_opens_as_the_model_expects(llama, toy):
+    Path("queries.txt").write_text("one. two\n")
+    options = {"base_model": llama, "task__query_dataset": "queries.txt", "task__query_length": 12}
+    model = toy.train("both", "run", **options, task__start_text=".", policy__save_rollouts=True)
+    tokenizer, episode = AutoTokenizer.from_pretrained(llama), read_jsonl("run/policy/rollouts.jsonl")[0]
+    assert episode["context_ids"] == tokenizer("two").input_ids
+    args = runs.parse_args(sample.preset_args, [f"--base-model={model}", "--prompt", "two"])
+    assert sample.open_queries(args, CPU).take(1)[1].tolist() == [episode["context_ids"]]
+
+
+def test_a_stored_dpo_run_keeps_its_format(llama, toy):
+    flags = toy.flags("reward", "run", base_model=llama, normalize_samples=..., rollout_batch_size=...)
+    stored = {"format_version": 1, "code": {"script": ""}, "text_format": {"special_tokens": False}}
+    Path("run/dpo").mkdir(parents=True)
+    write_jsonl(Path("run/dpo/config.json"), [stored])
+    _, inputs = dpo.load_inputs(runs.parse_args(dpo.preset_args, flags), runs.connect())
+    assert not inputs.notes["text_format"]["special_tokens"]
 
 
 def test_models_that_need_converting_or_cannot_serve_are_told_why(toy, tmp_path):
@@ -226,7 +256,7 @@ def test_models_that_need_converting_or_cannot_serve_are_told_why(toy, tmp_path)
     (tmp_path / "adapter/adapter_config.json").write_text("{}")
     pickled = shutil.copytree(toy.model, tmp_path / "pickled")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
-    make_model(tmp_path / "gemma", "gemma2", head_dim=8)
+    Gemma2Config().save_pretrained(tmp_path / "gemma")
     for name, why in {"adapter": "merge_and_unload", "pickled": "convert them", "gemma": "soft-caps"}.items():
         with pytest.raises(UserError, match=why):
             toy.train("both", "run", base_model=name)

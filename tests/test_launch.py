@@ -56,3 +56,17 @@ def test_a_large_card_takes_the_paper_s_batch_at_once(monkeypatch):
 def test_a_config_that_leaves_the_gpus_idle_is_named(four_gpus, monkeypatch, capsys):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert runs.connect().device.type == "cpu" and "4 GPUs stay idle" in capsys.readouterr().out
+
+
+def test_cudnn_s_attention_is_off():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    runs.connect()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_wide_mlp_gets_a_smaller_micro_batch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=40 * 2**30))
+    shape = {"hidden_size": 896, "num_hidden_layers": 24, "vocab_size": 151936}  # Qwen2.5-0.5B's
+    configs = SimpleNamespace(**shape), SimpleNamespace(**shape, intermediate_size=4864)
+    as_gpt2, own = (fit_micro_batch(config, 416, 160, torch.device("cuda")) for config in configs)
+    assert own < 0.65 * as_gpt2

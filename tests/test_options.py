@@ -239,3 +239,7 @@ def test_fine_tuning_data_of_an_unknown_layout_is_refused(toy, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "answer": "b"}])
     with pytest.raises(UserError, match=r"record 1 .*\['prompt', 'answer'\].*prompt and response, or text"):
         sft.train(sft.Args("a.jsonl", str(toy.model), max_length=8))
+
+
+def test_train_both_takes_reward_bits(toy):
+    assert toy.train("both", "run", policy__reward_bits=8).is_dir()

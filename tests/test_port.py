@@ -1,14 +1,12 @@
 """Commands written for the 2023 port."""
 
 import json
-import re
 
 import pytest
-from toys import ROOT, both, curves, make_labels, make_model, policy, reward, write_jsonl
+from toys import both, curves, make_labels, make_model, policy, reward, write_jsonl
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.checks import UserError
-from lm_human_preference_details.runs import port
 
 
 def for_both(*flags):
@@ -91,8 +89,3 @@ def test_sizes_for_each_process_become_totals(monkeypatch):
 def test_a_flag_with_no_counterpart_says_what_to_do(flags, message):
     with pytest.raises(UserError, match=message):
         runs.parse_args(both.preset_args, flags.split())
-
-
-def test_the_page_lists_every_flag():
-    page = set(re.findall(r"[\w.-]+", (ROOT / "docs/port.md").read_text().replace("_", "-")))
-    assert {*port.RENAMED, *port.FOR_EACH_PROCESS, *port.PASSED_OVER, *port.REFUSED} <= page

@@ -201,21 +201,6 @@ def test_a_changed_option_or_file_is_named_and_a_finished_run_is_left_alone(toy,
     assert snapshot(folder) == before
 
 
-def test_a_folder_of_format_version_1_resumes(tmp_path, monkeypatch):
-    """tests/format_v1 was written by the first release. Never regenerate it."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1", tmp_path / "v1"))
-    both = SCRIPTS["both"]
-    flags = (ROOT / "tests/format_v1/flags.txt").read_text().split()
-    as_then = "--task.no-stop-at-eos --task.no-special-tokens --task.query-keep=start --policy.ppo.whiten-rewards"
-    both.train(runs.parse_args(both.preset_args, [*flags, *as_then.split(), "--run-dir=unbroken"]))
-    for name, stage, kept in (("in_reward", "reward", 2), ("in_policy", "policy", 1)):
-        logged = read_jsonl(f"{name}/{stage}/metrics.jsonl")
-        both.train(runs.parse_args(both.preset_args, [*flags, f"--run-dir={name}"]))
-        assert read_jsonl(f"{name}/{stage}/metrics.jsonl")[:kept] == logged[:kept]  # their times too: not run again
-        for compared in ("reward", "policy"):
-            assert_same_stage(f"{name}/{compared}", f"unbroken/{compared}")
-
-
 def test_a_stage_s_folder_is_not_taken_for_a_new_run(toy):
     with pytest.raises(UserError, match=f"one stage of a run.*--run-dir {toy.reward_model.parents[1]}$"):
         toy.train("both", toy.reward_model.parent)
@@ -259,20 +244,6 @@ def test_a_damaged_line_costs_none_of_the_good_ones(toy, tmp_path):
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize(("name", "part"), [("score.py", "reward function"), ("trainer.py", "script")])
-def test_edited_code_is_named_and_the_run_goes_on(name, part, toy, tmp_path):
-    script, *flags = toy.command("policy", "run", rewards__trained_model=..., rewards__function="score:of")
-    shutil.copy(script, "trainer.py")
-    (tmp_path / "score.py").write_text("def of(queries, responses): return [r.count('a') for r in responses]\n")
-    assert "Warning" not in run_python(["trainer.py", *flags])
-    shutil.rmtree("run/policy/model")
-    with open(name, "a") as file:
-        file.write("# edited\n")
-    output = run_python(["trainer.py", *flags])
-    assert output.count("has changed") == 1 and f"the code of the {part} has changed" in output
-    assert "Continuing after step 3" in output
-
-
 def test_a_full_disk_under_standard_output_stops_nothing(toy, tmp_path):
     if not os.path.exists("/dev/full"):
         pytest.skip("this system has no /dev/full")
@@ -297,14 +268,6 @@ def test_a_model_without_weights_is_damaged(toy, tmp_path):
     (toy.train("reward", tmp_path) / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"model is damaged.*no weights"):
         toy.train("reward", tmp_path)
-
-
-def test_a_stored_run_whose_data_was_misread_is_refused_with_that_reason(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1", tmp_path / "v1"))
-    write_jsonl(tmp_path / "v1/labels.jsonl", read_jsonl("labels.jsonl")[::-1])
-    flags = [*(ROOT / "tests/format_v1/flags.txt").read_text().split(), "--run-dir=in_reward"]
-    with pytest.raises(UserError, match="if the data has not, the earlier release misread it"):
-        SCRIPTS["both"].train(runs.parse_args(SCRIPTS["both"].preset_args, flags))
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -208,7 +208,7 @@ def test_the_policy_finds_the_newest_reward_model_for_its_task(toy, tmp_path, ca
 def test_a_classifier_with_its_own_tokenizer_is_a_reward(toy, tmp_path):
     own = make_model(tmp_path / "own", tokenizer=char_tokenizer(LETTERS[::-1], "<|endoftext|>"))
     classifier, tokenizer = (
-        AutoModelForSequenceClassification.from_pretrained(own, num_labels=2),
+        AutoModelForSequenceClassification.from_pretrained(own, id2label={0: "negative", 1: "positive"}),
         AutoTokenizer.from_pretrained(own),
     )
     classifier.save_pretrained(own)
