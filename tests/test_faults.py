@@ -265,7 +265,7 @@ def test_generation_settings_that_the_library_will_not_save_lose_no_run(setting,
 
 
 def test_a_penalty_that_beats_every_score_is_refused(toy):
-    args = toy.args("policy", "run", rewards__trained_model=..., task__truncate_after=0, ppo__batch_size=128)
+    args = toy.args("policy", "run", rewards__trained_model=..., task__truncate_token="e", ppo__batch_size=128)
     args.rewards.function = lambda queries, responses: [-5] * len(responses)
     with pytest.raises(UserError, match=r"would learn never to end.*--task.penalty-reward-value -6"):
         policy.train(args)

@@ -56,10 +56,24 @@ def interrupt(toy, script, folder, at_step, **changes):
         toy.train(script, folder, **{"save_interval": 1} | changes)
 
 
+@pytest.fixture(scope="module")
+def unbroken(toy, tmp_path_factory):
+    """The long run, on one process."""
+    return toy.train("both", tmp_path_factory.mktemp("unbroken"), **LONG).parents[1]
+
+
+@pytest.fixture(scope="module")
+def crashed(toy, tmp_path_factory):
+    """A policy run with a checkpoint after two steps."""
+    interrupt(toy, "policy", folder := tmp_path_factory.mktemp("crashed"), at_step=2)
+    return folder
+
+
 @pytest.mark.parametrize("processes", [1, 2])
-def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(processes, toy, tmp_path):
+def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(processes, toy, unbroken, tmp_path):
     rng, folder = random.Random(processes), tmp_path / "killed"
-    run_python(toy.command("both", tmp_path / "unbroken", **LONG), processes)
+    if processes > 1:  # they round otherwise
+        run_python(toy.command("both", unbroken := tmp_path / "unbroken", **LONG), processes)
     # The stages have 22 and 24 steps. One kill comes in each, and one while a checkpoint is being written.
     for step, in_a_save in ((rng.randint(2, 18), False), (rng.randint(24, 30), True), (rng.randint(36, 42), False)):
         children = start(toy.command("both", folder, **LONG), processes)
@@ -73,13 +87,13 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(processes, toy, t
         assert finish(children)[0][0] == -signal.SIGKILL and not (folder / "policy/model").exists()
     output = run_python(toy.command("both", folder, **LONG), processes)
     assert "reward stage in" in output and "Continuing after step" in output
-    assert_same_run(folder, tmp_path / "unbroken", exact=True)
+    assert_same_run(folder, unbroken, exact=True)
 
 
 @pytest.mark.parametrize(
     ("number", "processes", "step"), [(signal.SIGINT, 1, 3), (signal.SIGHUP, 1, 4), (signal.SIGTERM, 2, 25)]
 )
-def test_a_signal_saves_and_a_second_run_is_refused(number, processes, step, toy, tmp_path):
+def test_a_signal_saves_and_a_second_run_is_refused(number, processes, step, toy, unbroken, tmp_path):
     options, folder = LONG | {"reward__save_interval": None, "policy__save_interval": None}, tmp_path / "stopped"
     children = start(toy.command("both", folder, **options), processes)
     wait_for(lambda: steps_logged(folder) >= step, children)
@@ -101,14 +115,13 @@ def test_a_signal_saves_and_a_second_run_is_refused(number, processes, step, toy
     ) == steps_logged(folder)
 
     toy.train("both", folder, **options)  # on one process, whatever it began on
-    toy.train("both", tmp_path / "unbroken", **options)
-    assert_same_run(folder, tmp_path / "unbroken", exact=processes == 1)
+    assert_same_run(folder, unbroken, exact=processes == 1)
 
 
 @pytest.mark.parametrize("script", ["reward", "policy"])
-@pytest.mark.draws
-def test_a_crash_at_each_file_operation_loses_nothing(script, toy, tmp_path):
+def test_a_crash_at_each_file_operation_loses_nothing(script, toy, tmp_path, monkeypatch):
     """Every save goes through flushes; fail each in turn, as a full disk would."""
+    monkeypatch.setattr(runs.display, "draw_curves", lambda path, _: runs.files.write_bytes(path, b"a picture"))
     options = {"save_interval": 2} | ({"labels__num_train": 24} if script == "reward" else {})
     toy.train(script, tmp_path / "unbroken", **options)
     flush, failures = runs.files.flush_to_disk, 0
@@ -168,8 +181,8 @@ def test_a_write_that_the_system_cuts_short_keeps_the_last_checkpoint(toy, tmp_p
         ("metrics.jsonl", lambda data: b"", "0 of the checkpoint's 2 steps"),
     ],
 )
-def test_damage_is_reported_and_nothing_is_touched(name, damage, message, toy, tmp_path):
-    interrupt(toy, "policy", tmp_path, at_step=2)
+def test_damage_is_reported_and_nothing_is_touched(name, damage, message, toy, crashed, tmp_path):
+    shutil.copytree(crashed, tmp_path, dirs_exist_ok=True)
     path = tmp_path / "policy" / name
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     before = snapshot(tmp_path)

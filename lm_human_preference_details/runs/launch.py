@@ -37,8 +37,8 @@ def parse_args(preset_args: Callable[[Any], Any], argv: Sequence[str] | None = N
     defaults = preset_args(parser.parse_known_args(argv)[0].preset)
     flags, accumulation = port.translate(sys.argv[1:] if argv is None else argv)
     args = tyro.cli(type(defaults), default=defaults, args=flags)
-    if hasattr(args, "further_defaults"):  # which depend on other flags, such as the model
-        args = tyro.cli(type(defaults), default=args.further_defaults(), args=flags)
+    if hasattr(args, "further_defaults") and (further := args.further_defaults()) != args:  # they depend on flags
+        args = tyro.cli(type(defaults), default=further, args=flags)
     return port.with_micro_batches(args, accumulation)
 
 
