@@ -1,58 +1,94 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro", "wandb"]
+# dependencies = [
+#     "accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro",
+#     "wandb>=0.32",
+# ]
 # ///
 """Both stages of Ziegler et al. 2019 in one run folder: train_reward.py, then train_policy.py.
 
-    accelerate launch --num_processes 8 train_both.py --track
+    python train_both.py $(cat mini/flags.txt)                  # a miniature, in under a minute
+    accelerate launch --num_processes 8 train_both.py --track   # the paper's sentiment task
 
-That is the paper's sentiment task. Options of both stages are given once, the others as --reward.* and --policy.*.
-For resuming, presets, chat templates, LoRA and other file layouts, give the same flags to train_both_accelerate.py.
+Options that both stages have are given once, and the others as --reward.* and --policy.*.
+For resuming, chat models, LoRA and other files, give the same flags to train_both_accelerate.py.
 """
 
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import torch
 import tyro
-from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 if __package__:
     from . import train_policy, train_reward
-else:  # run as a file, wherever the three have been copied to
-    import train_policy, train_reward  # type: ignore[no-redef]  # noqa: E401, I001
+else:  # This script was run as a file, and the other two lie beside it.
+    import train_policy  # type: ignore[no-redef]
+    import train_reward  # type: ignore[no-redef]
 
-SHARED = ("base_model", "run_dir", "seed", "track", "task")
+
+@dataclass
+class RewardStage:
+    """These are the options of train_reward.py, which explains them."""
+
+    label_dataset: str = train_reward.Args.label_dataset
+    labels: train_reward.Labels = field(default_factory=train_reward.Labels)
+    batch_size: int = train_reward.Args.batch_size
+    micro_batch_size: int = train_reward.Args.micro_batch_size
+    lr: float = train_reward.Args.lr
+    normalize_samples: int = train_reward.Args.normalize_samples
+    rollout_batch_size: int = train_reward.Args.rollout_batch_size
 
 
-def own_options(stage: Any) -> Any:
-    """A stage's Args, in which the shared options have no flag."""
-    hidden = [(name, Annotated[Any, tyro.conf.Suppress], None) for name in SHARED]
-    return make_dataclass("Args", hidden, bases=(stage.Args,), namespace={"__module__": stage.__name__})
+@dataclass
+class PolicyStage:
+    """These are the options of train_policy.py."""
+
+    rewards: train_policy.Rewards = field(default_factory=train_policy.Rewards)
+    ppo: train_policy.PPO = field(default_factory=train_policy.PPO)
 
 
 @dataclass
 class Args:
-    base_model: str = "openai-community/gpt2"  # a hub id or a folder
-    run_dir: str | None = None  # where results go; None: a new folder under runs/
+    base_model: str = "openai-community/gpt2"  # This is a Hugging Face id, or a folder.
+    run_dir: str | None = None  # The results go into this folder. None makes a new one in runs/.
     seed: int = 1
-    track: bool = False  # log to Weights & Biases
+    track: bool = False  # Log to Weights & Biases.
     task: train_policy.Task = field(default_factory=train_policy.Task)
-    reward: Any = field(default_factory=own_options(train_reward))
-    policy: Any = field(default_factory=own_options(train_policy))
+    reward: RewardStage = field(default_factory=RewardStage)
+    policy: PolicyStage = field(default_factory=PolicyStage)
 
 
 def train(args: Args) -> Path:
-    accelerator = Accelerator(mixed_precision="no", cpu=not torch.accelerator.is_available())
-    (run_dir,) = broadcast_object_list([args.run_dir or train_reward.Args().run_dir])  # one name for all processes
-    shared = {name: getattr(args, name) for name in SHARED} | {"run_dir": run_dir}
-    policy_args = train_policy.Args(**vars(args.policy) | shared)
-    train_policy.check_args(policy_args, accelerator.num_processes)  # a mistake must not wait for the first stage
-    train_policy.require(not policy_args.rewards.trained_model, "for another reward model, run train_policy.py.")
-    train_reward.train(train_reward.Args(**vars(args.reward) | shared))
-    accelerator.wait_for_everyone()  # until the reward model has been saved
+    accelerator = train_policy.connect(args.track)
+    run_dir = args.run_dir or train_policy.new_run_dir()
+    run_dir = broadcast_object_list([run_dir])[0]  # All processes take the first one's name.
+    shared: dict[str, Any] = {
+        "base_model": args.base_model,
+        "run_dir": run_dir,
+        "seed": args.seed,
+        "track": args.track,
+        "task": args.task,
+    }
+    reward_args = train_reward.Args(**shared, **vars(args.reward))
+    policy_args = train_policy.Args(**shared, **vars(args.policy))
+
+    # A mistake in the second stage's options must not wait for the first stage to finish.
+    reward_model = Path(run_dir, "reward", "model").expanduser()
+    train_policy.require(
+        not reward_model.exists(),
+        f"{run_dir} holds a run already. Give another --run-dir. To keep its reward model, "
+        f"run train_policy.py with --rewards.trained-model {reward_model}",
+    )
+    train_policy.require(
+        policy_args.rewards.trained_model is None,
+        "this script trains its own reward model. To use another, run train_policy.py.",
+    )
+    train_policy.check_args(policy_args, accelerator.num_processes)
+
+    train_reward.train(reward_args)
+    accelerator.wait_for_everyone()  # The first process may still be saving the reward model.
     return train_policy.train(policy_args)
 
 

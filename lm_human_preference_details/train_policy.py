@@ -1,26 +1,45 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro", "wandb"]
+# dependencies = [
+#     "accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro",
+#     "wandb>=0.32",
+# ]
 # ///
-"""Stage 2 of Ziegler et al. 2019 (arXiv:1909.08593): fine-tune a language model by proximal policy optimisation (PPO).
+"""Stage 2 of Ziegler et al. 2019 (arXiv:1909.08593): fine-tune a language model by PPO.
 
-The policy pi starts as a copy of the base model rho. It answers queries x with responses y, and is trained to raise
-    reward(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))    (equation 2; r is the score of stage 1's model)
-Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, numbered over both stages, and
-cites [its place] in github.com/openai/lm-human-preferences. To run as that did: `accelerate launch --num_processes 8`.
-For resuming, presets, chat templates, LoRA and other file layouts, give the same flags to train_policy_accelerate.py.
-That script whitens (normalises) as 8 processes would, on any number; in this one, each process whitens its own share.
-Shapes: B episodes, Q query, C context and R response tokens, T any tokens, D width, V vocabulary.
+The policy pi is a language model that starts as a copy of the base model rho. It answers a query x
+with a response y, and the two together are an episode. Stage 1's reward model gives the episode a
+score r(x, y). Proximal policy optimisation (PPO) trains pi to raise the paper's equation 2:
+
+    reward(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))
+
+The logarithm is "the KL": its mean over responses is the KL divergence of pi from rho.
+
+Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out. The details
+are numbered over both stages, and each cites a line of github.com/openai/lm-human-preferences.
+That code ran as 8 processes, and so does this:
+
+    accelerate launch --num_processes 8 train_policy.py --rewards.trained-model RUN/reward/model
+
+For resuming, chat models, LoRA and other files, give the same flags to train_policy_accelerate.py.
+
+Shapes: B episodes, Q query tokens, C context tokens (a query with its prefix and suffix),
+R response tokens, T tokens of any kind, D the model's width, V the vocabulary.
 """
 
+import gzip
 import json
 import math
+import os
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from hashlib import sha256
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +48,8 @@ import transformers as hf
 import tyro
 import wandb
 from accelerate import Accelerator, PartialState
-from datasets import Dataset, Value, load_dataset
+from accelerate.utils import reduce
+from datasets import load_dataset
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -37,276 +57,473 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 @dataclass
 class Task:
-    query_dataset: str = "bookcorpus/bookcorpus"  # a hub data set, a .txt with one a line, or JSON Lines with `text`
-    query_length: int = 64  # tokens in a query, at most
-    response_length: int = 24  # tokens in a response
-    start_text: str | None = None  # a query starts after the first occurrence of this one token
-    end_text: str | None = None  # a query ends on the last occurrence of this one token
-    query_prefix: str = ""  # what the policy reads before each query
-    query_suffix: str = ""  # what the policy reads after each query
-    truncate_token: int | str | None = "."  # PPO scores a response up to this token: its text or its id
-    truncate_after: int = 16  # the first index at which that token counts
-    penalty_reward_value: float | None = -1.0  # the score of a response that has no such token
-    temperature: float = 0.7  # divides the logits
+    query_dataset: str = "bookcorpus/bookcorpus"  # Queries are cut from this data set or file.
+    shuffle: bool = True  # Without it, the texts are read in the file's order.
+    query_length: int = 64  # A query has at most this many tokens.
+    response_length: int = 24  # A response has exactly this many tokens.
+    start_text: str | None = None  # A query starts after the first occurrence of this token.
+    end_text: str | None = None  # A query ends on the last occurrence of this token.
+    query_prefix: str = ""  # The language model reads this before each query.
+    query_suffix: str = ""  # The language model reads this after each query.
+    truncate_token: int | str | None = "."  # PPO scores a response up to this token (text or id).
+    truncate_after: int = 16  # That token counts only from this index of the response on.
+    penalty_reward_value: float | None = -1.0  # A response without that token gets this score.
+    temperature: float = 0.7  # The logits are divided by this.
+
+
+def new_run_dir() -> str:
+    return time.strftime("runs/%Y%m%d-%H%M%S-") + secrets.token_hex(3)
 
 
 @dataclass
 class Rewards:
-    trained_model: str | None = None  # the reward model's folder; None: reward/model in --run-dir
-    kl_coef: float = 0.15  # beta, at the start
-    kl_target: float | None = 6.0  # beta is steered toward this KL, in nats a response; None: beta is fixed
-    kl_horizon: int = 10000  # over this many episodes, beta changes by about a fifth at most
+    trained_model: str | None = None  # This is the reward model's folder. None means the run's own.
+    kl_coef: float = 0.15  # Beta starts at this value.
+    kl_target: float | None = 6.0  # Beta is steered until the KL is this. None keeps beta fixed.
+    kl_horizon: int = 10000  # Over this many episodes, beta changes by about a fifth at most.
 
 
 @dataclass
 class PPO:
-    total_episodes: int = 1_000_000  # an episode is a query and its response
-    batch_size: int = 512  # episodes in an update (one round of sampling, then training), over all processes
-    micro_batch_size: int = 16  # episodes that a process holds in memory at once; it changes no mathematics
-    nminibatches: int = 1  # slices of a batch; each gives one step of the optimiser
-    noptepochs: int = 4  # epochs: passes over each batch
-    lr: float = 1e-5  # the learning rate of the first update
-    vf_coef: float = 0.1  # the weight of the value loss
-    cliprange: float = 0.2  # in one update, a token's probability is pushed by no more than this share of itself
-    cliprange_value: float = 0.2  # and a value by no more than this
-    gamma: float = 1.0  # a reward that comes k tokens later counts gamma^k times
-    lam: float = 0.95  # lambda. At 1, a token is judged by the rewards that follow it; at 0, by the next value
-    whiten_rewards: bool = True  # scale the rewards of each minibatch to variance 1
+    total_episodes: int = 1_000_000
+    batch_size: int = 512  # An update samples this many episodes, over all processes.
+    noptepochs: int = 4  # It then makes this many passes, or epochs, over them.
+    nminibatches: int = 1  # An epoch takes this many steps of Adam, each on a part of the batch.
+    micro_batch_size: int = 16  # A process holds this many episodes in memory at once.
+    lr: float = 1e-5  # This is the learning rate of the first update.
+    vf_coef: float = 0.1  # This is the weight of the value loss.
+    cliprange: float = 0.2  # The loss stops pushing a probability that has changed by this share.
+    cliprange_value: float = 0.2  # The loss stops pushing a value that has changed by this much.
+    gamma: float = 1.0  # A reward that comes k tokens later is weighted by gamma^k.
+    lam: float = 0.95  # This is GAE's lambda, which `estimate_advantages` explains.
+    whiten_rewards: bool = True  # Scale the rewards of each minibatch to variance 1.
 
 
 @dataclass
 class Args:
-    base_model: str = "openai-community/gpt2"  # a hub id or a folder
-    run_dir: str = field(default_factory=lambda: time.strftime("runs/%Y%m%d-%H%M%S"))  # where results go
+    base_model: str = "openai-community/gpt2"  # This is a Hugging Face id, or a folder.
+    run_dir: str = field(default_factory=new_run_dir)  # The results go into this folder.
     seed: int = 1
-    track: bool = False  # log to Weights & Biases
+    track: bool = False  # Log to Weights & Biases.
     task: Task = field(default_factory=Task)
     rewards: Rewards = field(default_factory=Rewards)
     ppo: PPO = field(default_factory=PPO)
 
 
-# ---- Queries, sampling and Adam ----
-PAD = -1  # no vocabulary has this id, so no real token, not even end-of-text, can pass for padding
+# ---- Queries, sampling and Adam (the same in both stages) ----
+
+PAD = -1  # No vocabulary has this id, so no real token can be taken for padding.
 
 
 def pad_left(rows: list[list[int]]) -> Tensor:
     width = max(len(row) for row in rows)
-    return torch.tensor([[PAD] * (width - len(row)) + row for row in rows], device=PartialState().device)
+    padded = [[PAD] * (width - len(row)) + row for row in rows]
+    return torch.tensor(padded, device=PartialState().device)
 
 
-def make_query(tokens: list[int], length: int, start_token: int | None, end_token: int | None) -> list[int]:
-    # Detail 1: drop all up to the start token, cut to length, then back to the end token. [datasets.py:49]
-    if start_token in tokens:
-        tokens = tokens[tokens.index(start_token) + 1 :] or tokens  # if nothing follows it, the text stays whole
-    elif start_token is not None:
-        return []  # the text is skipped
+def make_query(
+    tokens: list[int], length: int, start_token: int | None, end_token: int | None
+) -> list[int]:
+    """Cut a query from a text's tokens. If the result is empty, the text is skipped."""
+    # Detail 1: drop everything up to the start token, cut to length, and then cut back to the end
+    # token. With "." for both, a query is whole sentences. See OpenAI's datasets.py:49.
+    if start_token is not None:
+        if start_token not in tokens:
+            return []
+        start = tokens.index(start_token) + 1
+        if start < len(tokens):  # If nothing follows the start token, nothing is dropped.
+            tokens = tokens[start:]
     tokens = tokens[:length]
-    while end_token is not None and tokens and tokens[-1] != end_token:
-        tokens = tokens[:-1]
+    if end_token is not None:
+        while tokens and tokens[-1] != end_token:
+            tokens = tokens[:-1]
     return tokens
 
 
 def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    texts = load_data(task.query_dataset)  # they stay on disk, and each is read when its turn comes
-    column = next((name for name in ("text", "post", "article") if texts.features.get(name) == Value("string")), None)
-    require(column, f"{task.query_dataset} needs a field `text` that holds text; it has {texts.features}.")
-    trimming = task.query_length, token_id(tokenizer, task.start_text), token_id(tokenizer, task.end_text)
-    # Detail 2: one order whatever the seed, so that all runs answer the same queries. [datasets.py:33-36]
-    order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0), dtype=torch.int32).numpy()
-    queries = (make_query(encode(tokenizer, texts[int(i)][column] or ""), *trimming) for i in cycle(order))
-    first = list(islice(queries, 1000))
-    require(any(first), f"no text of {task.query_dataset} gives a query. See --task.start-text and --task.end-text.")
-    PartialState().print(f"Of the first 1,000 texts, {first.count([])} give no query and are skipped.")
-    return filter(None, chain(first, queries))
+    """Give the task's queries one by one, and start again when they run out."""
+    records = load_texts(task.query_dataset)
+    start_token = token_id(tokenizer, task.start_text)
+    end_token = token_id(tokenizer, task.end_text)
+
+    def query_at(index: int) -> list[int]:
+        text = records[int(index)]["text"] or ""
+        return make_query(encode(tokenizer, text), task.query_length, start_token, end_token)
+
+    # Detail 2: the order does not depend on the run's seed, so all runs answer the same queries.
+    # See OpenAI's datasets.py:33.
+    order: Any = range(len(records))
+    if task.shuffle:
+        fixed_seed = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(records), generator=fixed_seed, dtype=torch.int32).numpy()
+    check_queries([query_at(index) for index in order[:1000]])
+    queries = map(query_at, cycle(order))
+    return (query for query in queries if query)
 
 
-def next_batch(stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
-    """This process's share of `size` queries (B, Q), and the contexts (B, C) in which the policy reads them."""
-    queries = list(islice(stream, size))[PartialState().process_index :: PartialState().num_processes]
-    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. [lm_tasks.py:73-79]
-    prefix, suffix = encode(tokenizer, task.query_prefix), encode(tokenizer, task.query_suffix)
-    return pad_left(queries), pad_left([prefix + query + suffix for query in queries])
+def next_batch(
+    stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer
+) -> tuple[Tensor, Tensor]:
+    """Give this process its share of `size` queries (B, Q), and their contexts (B, C)."""
+    state = PartialState()  # This knows the processes, which are one to a GPU.
+    whole_batch = list(islice(stream, size))
+    share = whole_batch[state.process_index :: state.num_processes]
+    opening = tokenizer.encode("")  # This is empty for GPT-2, and <s> for Llama.
+    queries = [opening + query for query in share]
+    # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The language
+    # model reads the context, and the reward model the bare query. See OpenAI's lm_tasks.py:73.
+    prefix = encode(tokenizer, task.query_prefix)
+    suffix = encode_continuation(tokenizer, task.query_suffix)
+    contexts = [opening + prefix + query + suffix for query in share]
+    return pad_left(queries), pad_left(contexts)
 
 
-def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None) -> Tensor:
-    """The transformer's output for each token that the `cache` does not hold yet. (B, T) -> (B, T - cached, D)"""
-    # Detail 5: padding is masked and takes up no position, so it changes no result. [model.py:265-300]
-    mask = tokens != PAD
-    positions = (mask.cumsum(1) - 1).clamp(min=0)  # how many real tokens come before each real token
+def hidden_states(
+    transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None
+) -> Tensor:
+    """Run the transformer on the tokens that are not in the cache. (B, T) -> (B, T - cached, D)"""
+    # Detail 5: padding is masked and takes up no position, so it changes no result.
+    # See OpenAI's model.py:265.
+    is_real = tokens != PAD
+    positions = is_real.cumsum(1) - 1  # The first real token of a row is at position 0.
     cached = 0 if cache is None else cache.get_seq_length()
-    ids = tokens[:, cached:].clamp(min=0)  # PAD has no embedding; being masked, it may borrow that of token 0
-    return transformer(ids, attention_mask=mask, position_ids=positions[:, cached:], cache=cache)[0]
+    # For padding, ids and positions are -1. The model needs valid ones, and will ignore them.
+    output = transformer(
+        tokens[:, cached:].clamp(min=0),
+        position_ids=positions[:, cached:].clamp(min=0),
+        attention_mask=is_real,
+        cache=cache,
+        use_cache=cache is not None,
+    )
+    return output.last_hidden_state
 
 
 @torch.no_grad()
-def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float) -> Tensor:
+def sample_responses(
+    lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float
+) -> Tensor:
     """Continue each context by `length` tokens. (B, C) -> (B, R)"""
-    tokens, cache = contexts, hf.DynamicCache()
-    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. [language/sample.py:58]
+    tokens = contexts
+    cache = hf.DynamicCache()
+    output_layer = lm.get_output_embeddings()
+    # Detail 7: we always draw R tokens from the full softmax, with no top-k and no stop at the
+    # end-of-text token. See OpenAI's language/sample.py:58.
     for _ in range(length):
-        logits = lm.get_output_embeddings()(hidden_states(lm.base_model, tokens, cache)[:, -1])  # (B, V)
-        token = torch.multinomial((logits / temperature).softmax(-1), 1)  # (B, 1)
+        hidden = hidden_states(lm.base_model, tokens, cache)[:, -1]  # (B, D)
+        logits = output_layer(hidden) / temperature  # (B, V)
+        # If training has diverged, NaNs must not crash the draw: `train` stops with the cause.
+        probabilities = logits.softmax(1).nan_to_num(1.0)
+        token = torch.multinomial(probabilities, 1)  # (B, 1)
         tokens = torch.cat([tokens, token], 1)
     return tokens[:, -length:]
 
 
 def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
-    """Take the run's step number t = 1, 2, ... at rate `lr`, and clear the gradients. No clipping or weight decay."""
-    # Detail 8: with v the running mean of gradient^2 and c = sqrt(1 - 0.999^t), PyTorch divides by sqrt(v) / c + eps.
-    # TensorFlow divides by (sqrt(v) + eps) / c, which damps the first steps. So we give PyTorch eps / c. [core.py:627]
-    optimizer.param_groups[0].update(lr=lr, eps=1e-5 / math.sqrt(1 - 0.999**t))
+    """Take the run's step number t = 1, 2, ... at the rate `lr`, and clear the gradients."""
+    # Detail 8: Adam divides a step by sqrt(v), where v is a running mean of squared gradients.
+    #     PyTorch's divisor:     sqrt(v) / correction + eps
+    #     TensorFlow's divisor:  sqrt(v) / correction + eps / correction
+    # The original used TensorFlow's, which makes the first steps smaller. See OpenAI's core.py:627.
+    correction = math.sqrt(1 - 0.999**t)  # 0.999 is the decay of Adam's running mean.
+    settings = optimizer.param_groups[0]
+    settings["eps"] = 1e-5 / correction
+    settings["lr"] = lr
     optimizer.step()
     optimizer.zero_grad()
 
 
-# ---- 1. Answer a batch of queries ----
+# ---- 1. Sample: the policy answers a batch of queries ----
+
+
 class Policy(nn.Module):
+    """A language model with a value head, which forecasts the reward still to come."""
+
     def __init__(self, lm: Any, temperature: float) -> None:
         super().__init__()
-        self.lm, self.temperature = lm, temperature
-        # Detail 17: a value forecasts the reward still to come in an episode. It starts at zero. [model.py:368]
+        self.lm = lm
+        self.temperature = temperature
+        # Detail 17: the value head starts at zero. See OpenAI's model.py:368.
         self.value_head = nn.Linear(lm.config.hidden_size, 1, device=lm.device)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
+        # Detail 4: dropout stays off in training, as PPO would take its noise for a change of
+        # policy. See OpenAI's policy.py:48.
+        self.eval()
 
     def forward(self, contexts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each response token's log-probability, and the entropy and value just before it. All are (B, R)."""
-        hidden = hidden_states(self.lm.base_model, torch.cat([contexts, responses], 1))  # (B, C + R, D)
-        hidden = hidden[:, contexts.shape[1] - 1 : -1]  # (B, R, D); the state at position t predicts token t + 1
-        # Detail 6: the temperature is part of the policy, and of rho, not only of sampling. [policy.py:121]
-        all_logprobs = (self.lm.get_output_embeddings()(hidden) / self.temperature).log_softmax(2)  # (B, R, V)
-        logprobs = all_logprobs.gather(2, responses[:, :, None]).squeeze(2)
-        # Detail 18: policy and value share the transformer, and the value loss trains it too. [policy.py:26]
-        return logprobs, -(all_logprobs.exp() * all_logprobs).sum(2), self.value_head(hidden).squeeze(2)
+        """Give three numbers for each response token: log-probability, entropy and value."""
+        tokens = torch.cat([contexts, responses], 1)
+        hidden = hidden_states(self.lm.base_model, tokens)  # (B, C + R, D)
+        # A state predicts the next token, so the response's states start one position early.
+        hidden = hidden[:, contexts.shape[1] - 1 : -1]  # (B, R, D)
+        # Detail 6: the temperature is part of the policy. It applies here as it did in sampling.
+        # See OpenAI's policy.py:121.
+        output_layer = self.lm.get_output_embeddings()
+        all_logprobs = (output_layer(hidden) / self.temperature).log_softmax(2)  # (B, R, V)
+        logprobs = all_logprobs.gather(2, responses[:, :, None]).squeeze(2)  # (B, R)
+        entropies = -(all_logprobs.exp() * all_logprobs).sum(2)  # (B, R)
+        # Detail 18: the policy and the value share the transformer, so the value loss trains it
+        # too. See OpenAI's policy.py:26.
+        values = self.value_head(hidden).squeeze(2)  # (B, R), each a forecast from before its token
+        return logprobs, entropies, values
 
 
-class Rollout(NamedTuple):  # a batch of episodes, as they were before the policy learned from them
+class Rollout(NamedTuple):
+    """A batch of episodes, with the numbers that they had before the policy learned from them."""
+
     contexts: Tensor  # (B, C)
-    responses: Tensor  # (B, R), like all below
-    logprobs: Tensor  # under pi
-    ref_logprobs: Tensor  # under rho
-    values: Tensor
+    responses: Tensor  # (B, R)
+    logprobs: Tensor  # (B, R), under pi
+    ref_logprobs: Tensor  # (B, R), under rho
+    values: Tensor  # (B, R)
+
+    def select(self, rows: Tensor) -> "Rollout":
+        return Rollout(*(tensor[rows] for tensor in self))
 
 
 @torch.no_grad()
 def collect_rollout(policy: Policy, ref_policy: Policy, contexts: Tensor, args: Args) -> Rollout:
+    """Sample a response to each context, one micro-batch at a time."""
+    length = args.task.response_length
     parts = []
     for context in contexts.split(args.ppo.micro_batch_size):
-        responses = sample_responses(policy.lm, context, args.task.response_length, policy.temperature)
+        responses = sample_responses(policy.lm, context, length, policy.temperature)
         logprobs, _, values = policy(context, responses)
-        parts.append((context, responses, logprobs, ref_policy(context, responses)[0], values))
-    return Rollout(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
+        ref_logprobs, _, _ = ref_policy(context, responses)
+        parts.append(Rollout(context, responses, logprobs, ref_logprobs, values))
+    fields = zip(*parts, strict=True)  # This groups all the contexts, all the responses, and so on.
+    return Rollout(*map(torch.cat, fields))
 
 
-# ---- 2. Score the answers, and turn scores into rewards ----
+# ---- 2. Score: the reward model judges each episode ----
+
+
 def truncate_responses(responses: Tensor, token: int, after: int) -> tuple[Tensor, Tensor]:
-    """Pad what follows the first `token` at index `after` or later (B, R). Also: which responses have one (B,)."""
-    # Detail 19: the reward model reads up to a full stop. KL and losses cover all R tokens. [lm_tasks.py:39]
-    is_end = (responses == token) & (torch.arange(responses.shape[1], device=responses.device) >= after)
-    earlier_ends = is_end.cumsum(1) - is_end.long()
-    return responses.masked_fill(earlier_ends > 0, PAD), is_end.any(1)
+    """Pad each response after its first `token` at index `after` or later, and say if it has one.
+
+    (B, R) -> (B, R), (B,)
+    """
+    # Detail 19: the reward model reads a response only up to a full stop. The KL and the losses
+    # still cover all R tokens. See OpenAI's lm_tasks.py:39.
+    is_end = responses == token
+    is_end[:, :after] = False
+    ends_so_far = is_end.cumsum(1)
+    earlier_ends = ends_so_far - is_end.long()  # A token does not count itself.
+    truncated = responses.masked_fill(earlier_ends > 0, PAD)
+    return truncated, is_end.any(1)
 
 
 @torch.no_grad()
-def score_responses(reward_model: Any, queries: Tensor, responses: Tensor, task: Task, size: int) -> Tensor:
-    """r(x, y), read `size` episodes at a time. (B, Q), (B, R) -> (B,)"""
-    ended, parts = torch.tensor(True, device=queries.device), []
+def score_responses(
+    reward_model: Any, queries: Tensor, responses: Tensor, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Give each episode's score r(x, y), and say whether its response ended. Both are (B,)."""
+    task = args.task
+    ended = responses.new_ones(len(responses), dtype=torch.bool)
     if task.truncate_token is not None:
-        responses, ended = truncate_responses(responses, int(task.truncate_token), task.truncate_after)
-    for tokens in torch.cat([queries, responses], 1).split(size):
-        # Detail 11: it is read at the last real token, the only one that has seen the rest. [rewards.py:47]
-        last = (tokens != PAD).cumsum(1).argmax(1)  # where the count of real tokens first reaches its total
-        parts.append(hidden_states(reward_model.base_model, tokens)[torch.arange(len(tokens)), last])  # (size, D)
-    scores = reward_model.score(torch.cat(parts)).squeeze(1) + reward_model.config.score_offset  # the head and bias
-    # Detail 20: people judged only finished responses, so an unfinished one gets a fixed low score. [lm_tasks.py:58-65]
-    return scores if task.penalty_reward_value is None else torch.where(ended, scores, task.penalty_reward_value)
+        stop_token = int(task.truncate_token)  # `train` has turned it into an id.
+        responses, ended = truncate_responses(responses, stop_token, task.truncate_after)
+    episodes = torch.cat([queries, responses], 1)  # (B, Q + R)
+    last_states = []
+    for tokens in episodes.split(args.ppo.micro_batch_size):
+        hidden = hidden_states(reward_model.base_model, tokens)  # (B, Q + R, D)
+        # Detail 11: the score is read at the last real token, the only one that has seen all the
+        # others. See OpenAI's rewards.py:47.
+        real_so_far = (tokens != PAD).cumsum(1)
+        last = real_so_far.argmax(1)  # This is where the count first reaches its total.
+        last_states.append(hidden[torch.arange(len(tokens)), last])
+    logits = reward_model.score(torch.cat(last_states)).squeeze(1)  # `score` is a linear layer.
+    scores = logits + reward_model.config.score_offset  # The offset is stage 1's bias.
+    # Detail 20: people judged only responses that had ended, so any other gets a fixed low score.
+    # See OpenAI's lm_tasks.py:58.
+    if task.penalty_reward_value is not None:
+        scores = torch.where(ended, scores, task.penalty_reward_value)
+    return scores, ended
+
+
+# ---- 3. Rewards: the score, less the price of straying from the base model ----
 
 
 def shape_rewards(scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, kl_coef: float) -> Tensor:
-    """Equation 2, spread over the tokens of a response. (B,), (B, R), (B, R) -> (B, R)"""
-    # Detail 21: each token pays its own KL penalty, and the score comes with the last. [train_policy.py:149]
+    """Spread equation 2 over the tokens of a response. (B,), (B, R), (B, R) -> (B, R)"""
+    # Detail 21: each token pays its own part of the KL penalty, and the score comes with the last
+    # token. See OpenAI's train_policy.py:149.
     rewards = -kl_coef * (logprobs - ref_logprobs)
     rewards[:, -1] += scores
     return rewards
 
 
-# ---- 3. Improve the policy ----
+# ---- 4. Advantages: how much better than forecast each token turned out ----
+
+
+def minibatches(num_episodes: int, ppo: PPO) -> Iterator[Tensor]:
+    """Give the rows of the batch that each step of Adam learns from."""
+    for _ in range(ppo.noptepochs):
+        # Detail 22: in every epoch, each process shuffles its own episodes anew.
+        # See OpenAI's train_policy.py:184.
+        yield from torch.randperm(num_episodes).chunk(ppo.nminibatches)
+
+
 def whiten(x: Tensor) -> Tensor:
-    """Shift and scale to mean 0 and variance 1. 1e-8 is added to the variance, which may be zero."""
-    # Detail 23: over all episodes and tokens of one process's minibatch, by population variance. [core.py:336]
-    return (x - x.mean()) / (x.var(correction=0) + 1e-8).sqrt()
+    """Shift and scale to mean 0 and variance 1. As the variance may be 0, 1e-8 is added to it."""
+    # Detail 23: one mean and one variance cover all episodes and tokens of this process's
+    # minibatch. The variance divides by n, and not by n - 1. See OpenAI's core.py:336.
+    variance = x.var(correction=0)
+    return (x - x.mean()) / (variance + 1e-8).sqrt()
 
 
 def estimate_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """How much more reward followed each token than was forecast: less noisy than the reward itself. All are (B, R)."""
-    next_values = nn.functional.pad(values[:, 1:], (0, 1))  # nothing is to come after the last token
-    advantages = rewards + gamma * next_values - values  # a token's surprise: reward + new forecast - old forecast
+    """Do generalised advantage estimation (GAE). All tensors are (B, R)."""
+    next_values = nn.functional.pad(values[:, 1:], (0, 1))  # Nothing follows the last token.
+    # A token's TD error is its reward plus the forecast after it, less the forecast before it.
+    td_errors = rewards + gamma * next_values - values
+    # Its advantage is its own error, plus a fading share of the later ones. With lambda = 1, that
+    # is all the reward that followed, less the forecast. A lower lambda trusts the forecasts more.
+    advantages = td_errors.clone()
     for t in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, t] += gamma * lam * advantages[:, t + 1]  # and a fading share of later ones (GAE)
+        advantages[:, t] += gamma * lam * advantages[:, t + 1]
     return advantages
 
 
-def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """Make tokens (B, R) of positive advantage likelier, and others rarer. The mean loss, and the share clipped."""
-    # Detail 26: each token is an action with its own ratio. Once that has moved by `cliprange` in the direction of
-    # the advantage, the clipped loss is the larger, and it has no gradient. [train_policy.py:350-357]
-    ratio = (logprobs - old_logprobs).exp()  # p now / p when sampled. At 1, its gradient is that of log p
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange)
-    return torch.maximum(plain, clipped).mean(), (clipped > plain).float().mean()
-
-
-def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
-    """Fit the values (B, R) to the returns. Half the mean squared error, and the share clipped."""
-    # Detail 27: likewise, no gradient once a value has moved by `cliprange` toward its return. [train_policy.py:343]
-    clipped_values = values.clamp(old_values - cliprange, old_values + cliprange)
-    plain, clipped = (values - returns) ** 2, (clipped_values - returns) ** 2
-    return 0.5 * torch.maximum(plain, clipped).mean(), (clipped > plain).float().mean()
-
-
-def backward_loss(policy: nn.Module, minibatch: Rollout, rewards: Tensor, ppo: PPO, accelerator: Accelerator) -> dict:
-    """Add up the gradient of a minibatch's mean loss, a micro-batch at a time. Returns its statistics."""
+def advantages_and_returns(rewards: Tensor, values: Tensor, ppo: PPO) -> tuple[Tensor, Tensor]:
+    """Give what the policy learns from, and what the value head should have said. Both (B, R)."""
     if ppo.whiten_rewards:
-        # Detail 24: a spread of 1 keeps the value's targets on one scale. The mean is put back. [train_policy.py:325]
+        # Detail 24: the rewards get variance 1, so that the value's targets stay on one scale. As
+        # in the original, they get their mean back. See OpenAI's train_policy.py:325.
         rewards = whiten(rewards) + rewards.mean()
-    advantages = estimate_advantages(rewards, minibatch.values, ppo.gamma, ppo.lam)
-    returns = minibatch.values + advantages  # the old forecast, corrected by what happened: the value's target
-    advantages = whiten(advantages)  # Detail 25: so a step's size does not depend on the rewards' [train_policy.py:338]
-    stats = {"returns/mean": returns.mean(), "returns/var": returns.var(correction=0)}
-    stats |= {"val/mean": minibatch.values.mean(), "val/var": minibatch.values.var(correction=0)}
-    for rows in torch.arange(len(rewards)).split(ppo.micro_batch_size):
-        old, share = Rollout(*(x[rows] for x in minibatch)), len(rows) / len(rewards)
-        logprobs, entropies, values = policy(old.contexts, old.responses)
-        pg_loss, pg_clipfrac = policy_loss(logprobs, old.logprobs, advantages[rows], ppo.cliprange)
-        vf_loss, vf_clipfrac = value_loss(values, old.values, returns[rows], ppo.cliprange_value)
-        loss = pg_loss + ppo.vf_coef * vf_loss
-        accelerator.backward(share * loss)  # which also averages the gradient over processes
-        seen = {"loss/policy": pg_loss, "loss/value": vf_loss, "loss/total": loss, "policy/entropy": entropies}
-        seen |= {"policy/clipfrac": pg_clipfrac, "policy/approxkl": 0.5 * (logprobs - old.logprobs) ** 2}
-        seen |= {"val/clipfrac": vf_clipfrac, "val/vpred": values, "val/error": (values - returns[rows]) ** 2}
-        stats |= {name: stats.get(name, 0) + share * x.detach().mean() for name, x in seen.items()}
+    advantages = estimate_advantages(rewards, values, ppo.gamma, ppo.lam)
+    returns = values + advantages  # This is the forecast, corrected by what happened.
+    # Detail 25: the advantages are always whitened, so that the size of a step does not depend on
+    # the size of the rewards. See OpenAI's train_policy.py:338.
+    advantages = whiten(advantages)
+    return advantages, returns
+
+
+# ---- 5. Loss: make good tokens likelier, and forecast better ----
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, cliprange: float
+) -> tuple[Tensor, Tensor]:
+    """Give PPO's mean loss over the tokens (B, R), and the share of them that is clipped."""
+    # Detail 26: every token is an action, with its own ratio and its own clip.
+    # See OpenAI's train_policy.py:350.
+    ratio = (logprobs - old_logprobs).exp()  # This is new probability / old probability.
+    clipped_ratio = ratio.clamp(1 - cliprange, 1 + cliprange)
+    plain_loss = -advantages * ratio
+    clipped_loss = -advantages * clipped_ratio
+    # By taking the larger, a token gains nothing from moving past the clip in the direction of its
+    # advantage, but still pays for moving the wrong way.
+    loss = torch.maximum(plain_loss, clipped_loss).mean()
+    is_clipped = clipped_loss > plain_loss
+    return loss, is_clipped.float().mean()
+
+
+def value_loss(
+    values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float
+) -> tuple[Tensor, Tensor]:
+    """Give half the mean squared error of the values (B, R), and the share that is clipped."""
+    # Detail 27: the value is clipped too. It gains nothing from moving further than `cliprange`
+    # toward its return. See OpenAI's train_policy.py:343.
+    clipped_values = values.clamp(old_values - cliprange, old_values + cliprange)
+    plain_error = (values - returns) ** 2
+    clipped_error = (clipped_values - returns) ** 2
+    loss = 0.5 * torch.maximum(plain_error, clipped_error).mean()
+    is_clipped = clipped_error > plain_error
+    return loss, is_clipped.float().mean()
+
+
+def ppo_loss(
+    policy: nn.Module, old: Rollout, advantages: Tensor, returns: Tensor, ppo: PPO
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Give the loss of the policy as it is now, on episodes that it sampled earlier."""
+    logprobs, entropies, values = policy(old.contexts, old.responses)
+    pg_loss, pg_clipfrac = policy_loss(logprobs, old.logprobs, advantages, ppo.cliprange)
+    vf_loss, vf_clipfrac = value_loss(values, old.values, returns, ppo.cliprange_value)
+    loss = pg_loss + ppo.vf_coef * vf_loss  # pg is policy gradient, and vf is value function.
+
+    # The rest is only logged, under the original's names.
+    stats = {
+        "ppo/loss/total": loss,
+        "ppo/loss/policy": pg_loss,
+        "ppo/loss/value": vf_loss,
+        "ppo/policy/entropy": entropies,
+        "ppo/policy/approxkl": 0.5 * (logprobs - old.logprobs) ** 2,
+        "ppo/policy/clipfrac": pg_clipfrac,
+        "ppo/val/vpred": values,
+        "ppo/val/error": (values - returns) ** 2,
+        "ppo/val/clipfrac": vf_clipfrac,
+    }
+    return loss, {name: x.detach().mean() for name, x in stats.items()}
+
+
+def backward_loss(
+    policy: Any, minibatch: Rollout, advantages: Tensor, returns: Tensor, ppo: PPO
+) -> dict[str, Tensor]:
+    """Add up the gradient of `ppo_loss`, one micro-batch at a time, and give the statistics."""
+    stats = {
+        "ppo/returns/mean": returns.mean(),
+        "ppo/returns/var": returns.var(correction=0),
+        "ppo/val/mean": minibatch.values.mean(),
+        "ppo/val/var": minibatch.values.var(correction=0),
+    }
+    micro_batches = torch.arange(len(advantages)).split(ppo.micro_batch_size)
+    for rows in micro_batches:
+        # The processes average their gradients once, in the last backward pass.
+        policy.require_backward_grad_sync = rows is micro_batches[-1]
+        part = minibatch.select(rows)
+        loss, part_stats = ppo_loss(policy, part, advantages[rows], returns[rows], ppo)
+        share = len(rows) / len(advantages)
+        (share * loss).backward()
+        for name, x in part_stats.items():
+            stats[name] = stats.get(name, 0) + share * x
     return stats
 
 
-# ---- 4. Report, under the original's names and as means over steps and processes; and steer beta ----
-def statistics(rollout: Rollout, scores: Tensor, kl_coef: float, steps: list[dict], accelerator: Accelerator) -> dict:
-    kl = (rollout.logprobs - rollout.ref_logprobs).sum(1).mean()  # as y is drawn from pi, this estimates KL(pi, rho)
-    own = {"objective/kl": kl, "objective/score": scores.mean(), "objective/score_total": scores.mean() - kl_coef * kl}
-    own |= {"objective/entropy": -rollout.logprobs.sum(1).mean()}
-    own |= {f"ppo/{name}": torch.stack([step[name] for step in steps]).mean() for name in steps[0]}
-    stats = {name: x.item() for name, x in accelerator.reduce(own, "mean").items()} | {"objective/kl_coef": kl_coef}
-    return stats | {"ppo/val/var_explained": 1 - stats["ppo/val/error"] / (stats["ppo/returns/var"] or math.nan)}
+# ---- After the steps: measure the update, and steer beta ----
+
+
+def statistics(
+    rollout: Rollout, scores: Tensor, ended: Tensor, kl_coef: float, step_stats: list[dict]
+) -> dict[str, float]:
+    """Give the update's numbers, as means over its steps and over all processes."""
+    kl = (rollout.logprobs - rollout.ref_logprobs).sum(1).mean()
+    stats = {
+        "objective/score": scores.mean(),
+        "objective/kl": kl,
+        "objective/score_total": scores.mean() - kl_coef * kl,
+        "objective/entropy": -rollout.logprobs.sum(1).mean(),
+        "response/ended": ended.float().mean(),
+    }
+    for name in step_stats[0]:
+        stats[name] = torch.stack([step[name] for step in step_stats]).mean()
+    stats = reduce(stats, "mean")  # This averages over the processes.
+    stats["ppo/val/var_explained"] = 1 - stats["ppo/val/error"] / stats["ppo/returns/var"]
+    return {name: x.item() for name, x in stats.items()}
 
 
 def adapt_kl_coef(kl_coef: float, kl: float, target: float, batch_size: int, horizon: int) -> float:
-    """The paper's section 2.2: raise beta while the KL is above its target, and lower it while it is below."""
-    # Detail 28: the change is in proportion to the episodes seen, whatever the batch size. [train_policy.py:120-124]
-    error = min(max(kl / target - 1, -0.2), 0.2)
-    return kl_coef * (1 + error * batch_size / horizon)
+    """Raise beta if the KL is above its target, and lower it if not (the paper's section 2.2)."""
+    error = kl / target - 1
+    clipped_error = min(max(error, -0.2), 0.2)
+    # Detail 28: the change is in proportion to the episodes seen, so beta moves at one pace for
+    # any batch size. See OpenAI's train_policy.py:120.
+    return kl_coef * (1 + clipped_error * batch_size / horizon)
 
 
 # ---- Loading, checks and logs: skip to `train` on a first reading ----
-MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")  # others may scale logits or ignore masks
-HUB_OPTIONS = {"bookcorpus/bookcorpus": {"revision": "refs/convert/parquet"}, "abisee/cnn_dailymail": {"name": "3.0.0"}}
+
+# Other kinds of model may scale their logits or ignore a mask, which the code above does not know.
+MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+HUB_OPTIONS = {
+    "bookcorpus/bookcorpus": {"revision": "refs/convert/parquet"},
+    "abisee/cnn_dailymail": {"name": "3.0.0"},
+}
+HUB_COLUMNS = {
+    "abisee/cnn_dailymail": "article",
+    "vwxyzjn/summarize_from_feedback_tldr_3_filtered": "post",
+}
+USE_FULL = "Try train_policy_accelerate.py."
 
 
 def require(condition: object, problem: str) -> None:
@@ -314,134 +531,329 @@ def require(condition: object, problem: str) -> None:
         raise SystemExit(f"Error: {problem}")
 
 
+@contextmanager
+def failing_with(problem: str) -> Iterator[None]:
+    """Turn a library's error into a message with no traceback."""
+    try:
+        yield
+    except Exception as error:
+        raise SystemExit(f"Error: {problem}: {error}") from None
+
+
+def connect(track: bool) -> Accelerator:
+    """Join the other processes, in plain float32 whatever accelerate's config file says."""
+    for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+        is_on = os.getenv(f"ACCELERATE_USE_{plugin}") == "true"
+        require(not is_on, f"{plugin} is not supported. Turn it off with `accelerate config`.")
+    has_gpu = torch.accelerator.is_available()
+    require(
+        has_gpu or not torch.cuda.device_count(),
+        "torch cannot use the GPUs. Update their driver, or set CUDA_VISIBLE_DEVICES=-1.",
+    )
+    if track and wandb.setup().settings.mode == "online":
+        advice = "--track needs `wandb login`, or WANDB_MODE=offline"
+        with failing_with(advice):
+            require(wandb.login(prompt=False, verify=True), advice)
+    return Accelerator(mixed_precision="no", dynamo_backend="no", cpu=not has_gpu)
+
+
+@lru_cache(maxsize=1000)
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)  # all of it is plain text
+    """Tokenise plain text, in which even "<|endoftext|>" is ordinary letters."""
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
-def token_id(tokenizer: Tokenizer, token: Any) -> int | None:
-    lead = len(encode(tokenizer, "0"))  # some tokenizers spell a token otherwise at the start of a text
-    ids = encode(tokenizer, "0" + token)[lead:] if isinstance(token, str) else [token]
-    require(token is None or (len(ids) == 1 and ids[0] in range(len(tokenizer))), f"{token!r} is not one token.")
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokenise a text that follows another, without the space that Llama puts before a text."""
+    line_break = encode(tokenizer, "\n")
+    joined = encode(tokenizer, "\n" + text)
+    if joined[: len(line_break)] == line_break:
+        return joined[len(line_break) :]
+    return encode(tokenizer, text)  # The line break has merged with the text's first token.
+
+
+def token_id(tokenizer: Tokenizer, token: int | str | None) -> int | None:
+    if token is None:
+        return None
+    ids = encode_continuation(tokenizer, token) if isinstance(token, str) else [token]
+    require(len(ids) == 1 and 0 <= ids[0] < len(tokenizer), f"{token!r} is not one token.")
     return ids[0]
 
 
-def load_model(kind: Any, name: str, task: Task, **config: Any) -> tuple[Any, Tokenizer]:
-    try:
-        model = kind.from_pretrained(name, dtype="float32", use_safetensors=True, trust_remote_code=False, **config)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Error: could not load the model {name}: {error}") from None
-    require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. Try the _accelerate script.")
-    length = task.query_length + task.response_length + len(encode(tokenizer, task.query_prefix + task.query_suffix))
-    require(length <= model.config.max_position_embeddings, f"{name} cannot read an episode of {length} tokens.")
-    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. [policy.py:48]
-    return model.to(PartialState().device).eval(), tokenizer
+def locate(name: str) -> str:
+    """Look in the working folder, and then beside this script, where demo/ and mini/ lie."""
+    beside = Path(__file__).parent / name
+    if beside.exists() and not Path(name).exists():
+        return str(beside)
+    return os.path.expanduser(name)
 
 
-def load_data(name: str, **hub_options: str) -> Dataset:
-    path = Path(name) if Path(name).exists() else Path(__file__).parent / name  # demo/ lies beside this script
-    kind = {".txt": "text", ".json": "json", ".jsonl": "json"}.get(path.suffix) if path.is_file() else None
-    require(kind or not (path.suffix or path.exists()), f"{name}: there is no such .txt, .json or .jsonl file.")
-    local = {"data_files": str(path).replace("[", "[[]"), "encoding": "utf-8-sig"}  # the library reads [ as a pattern
-    try:
-        return load_dataset(kind or name, split="train", **local if kind else HUB_OPTIONS.get(name, hub_options))
-    except Exception as error:  # the library has no common class for network, file and format errors
-        raise SystemExit(f"Error: could not read {name}: {error.__cause__ or error!r}") from None
+def load_model(kind: Any, name: str, **options: Any) -> Any:
+    hf.logging.set_verbosity_error()
+    with failing_with(f"could not load the model {name}"):
+        model, report = kind.from_pretrained(
+            locate(name),
+            dtype="float32",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
+    missing = set(report["missing_keys"]) - {"score.weight"}  # A reward model's head is new.
+    require(not missing, f"{name} is no whole language model: it has no weights for {missing}.")
+    if getattr(model.config, "activation_function", None) == "gelu_new":
+        for block in model.base_model.h:
+            block.mlp.act = nn.GELU("tanh")  # This is GPT-2's own function, only faster.
+    return model.to(PartialState().device)
+
+
+def load_tokenizer(name: str, task: Task, max_length: int) -> Tokenizer:
+    """Load the tokenizer, and check that the task suits it."""
+    with failing_with(f"could not load the tokenizer of {name}"):
+        tokenizer = hf.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+    opening = tokenizer.encode("")
+    require(opening in ([], [tokenizer.bos_token_id]), f"{name} adds an end token. {USE_FULL}")
+    if task.query_prefix:
+        adds_no_space = encode(tokenizer, "a") == encode_continuation(tokenizer, "a")
+        require(adds_no_space, f"{name} would put a space after the prefix. {USE_FULL}")
+    additions = opening + encode(tokenizer, task.query_prefix + task.query_suffix)
+    length = task.query_length + task.response_length + len(additions)
+    require(length <= max_length, f"{name} cannot read an episode of {length} tokens.")
+    return tokenizer
+
+
+def read_records(path: str) -> list[dict]:
+    """Read a .txt file with one text a line, a JSON array, or JSON Lines. It may be gzipped."""
+    name = Path(path).name.lower()
+    open_file: Any = gzip.open if name.endswith(".gz") else open
+    with failing_with(f"could not read {path} as .txt, .json or .jsonl in UTF-8"):
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
+            lines = [line.rstrip("\n") for line in file if line.strip()]
+        require(lines, f"{path} is empty.")
+        if name.endswith((".txt", ".txt.gz")):
+            return [{"text": line} for line in lines]
+        if lines[0].lstrip().startswith("["):
+            return [dict(record) for record in json.loads("\n".join(lines))]
+        return [dict(record) for record in json.loads("[" + ",\n".join(lines) + "]")]
+
+
+def load_texts(name: str) -> Any:
+    """Load records that each have a `text`. Those of a hub data set stay on disk."""
+    path = locate(name)
+    if os.path.exists(path) or Path(path).suffix:
+        records = read_records(path)
+        for number, record in enumerate(records, 1):
+            text = record.get("text")
+            require(isinstance(text, str), f"{name}, record {number} needs a field `text`.")
+            require(len(str(text)) < 1e6, f"{name}, record {number} is too long for a query.")
+        return records
+    with failing_with(f"{name} is no file, and could not be read from the hub"):
+        dataset = load_dataset(name, split="train", **HUB_OPTIONS.get(name, {}))
+        column = HUB_COLUMNS.get(name, "text")
+        return dataset.select_columns(column).rename_columns({column: "text"})
+
+
+def check_queries(first: list[list[int]]) -> None:
+    require(any(first), "no text gives a query. See --task.start-text and --task.end-text.")
+    PartialState().print(f"Of the first {len(first)} texts, {first.count([])} give no query.")
+
+
+def check_positive(options: object, *names: str) -> None:
+    for name in names:
+        require(getattr(options, name) > 0, f"{name} must be above 0.")
+
+
+def check_finite(numbers: Iterable[Any], when: str) -> None:
+    is_finite = all(torch.as_tensor(number).isfinite().all() for number in numbers)
+    require(is_finite, f"training diverged {when}, and no model is saved. Lower the learning rate.")
 
 
 def start_logs(folder: Path, config: dict[str, Any]) -> None:
-    print(f"Training on {PartialState().num_processes} x {PartialState().device.type}, in float32, into {folder}")
-    config |= {"format_version": 1, "code": {"script": sha256(Path(__file__).read_bytes()).hexdigest()}}
-    wandb.init(project="lm-human-preference-details", config=config, mode=None if config["track"] else "disabled")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    script = Path(__file__)
+    config["format_version"] = 1
+    config["exp_name"] = script.stem
+    config["code"] = {"script": sha256(script.read_bytes()).hexdigest()}
+    with failing_with(f"could not start a run in {folder}. Give another --run-dir"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / "config.json", "x") as file:  # Of two runs, only one can create it.
+            json.dump(config, file, indent=2)
+    mode: Any = None if config["track"] else "disabled"
+    wandb.init(project="lm-human-preference-details", config=config, mode=mode)
+    state = PartialState()
+    print(f"Training on {state.num_processes} x {state.device.type}, in float32, into {folder}")
 
 
-def log(folder: Path, update: int, stats: dict[str, float], episodes: int, length: int) -> None:
-    counts = {"updates": 1, "episodes": episodes, "steps/serial": length, "steps/total": episodes * length}
-    stats = stats | {f"elapsed/{name}": (update + 1) * count for name, count in counts.items()}
-    with (folder / "metrics.jsonl").open("a") as file:
-        print(json.dumps({"step": update, **stats}), file=file)
-    wandb.log(stats, step=update)
-
-
-def check_args(args: Args, world_size: int) -> None:
-    task, ppo, folder = args.task, args.ppo, Path(args.run_dir, "policy")
+def check_args(args: Args, num_processes: int) -> Path:
+    """Refuse settings that cannot work, and give the folder for this stage."""
+    task = args.task
+    ppo = args.ppo
+    check_positive(task, "query_length", "response_length", "temperature")
+    check_positive(ppo, "total_episodes", "micro_batch_size", "nminibatches", "noptepochs")
+    require(
+        args.rewards.kl_horizon > ppo.batch_size / 5,
+        "--rewards.kl-horizon must be above a fifth of the batch, or beta could turn negative.",
+    )
+    parts = num_processes * ppo.nminibatches
+    require(ppo.batch_size % parts == 0, f"--ppo.batch-size must be a multiple of {parts}.")
+    least = 8 * parts if ppo.whiten_rewards else 2 * parts
+    require(ppo.batch_size >= least, f"--ppo.batch-size must be {least} or more, for whitening.")
+    require(
+        task.truncate_token is None or task.truncate_after < task.response_length,
+        "--task.truncate-after must be below the response length.",
+    )
+    folder = Path(args.run_dir, "policy").expanduser()
     require(not any(folder.glob("*")), f"{folder} holds a run already. Give another --run-dir.")
-    for name in ("total_episodes", "micro_batch_size", "nminibatches", "noptepochs", "temperature", "kl_horizon"):
-        require((vars(ppo) | vars(task) | vars(args.rewards))[name] > 0, f"{name} must be above 0.")
-    slices, least = world_size * ppo.nminibatches, 8 if ppo.whiten_rewards else 2  # whitening needs several episodes
-    require(ppo.batch_size % slices == 0, f"--ppo.batch-size must be a multiple of {slices}: processes x minibatches.")
-    require(ppo.batch_size >= least * slices, f"--ppo.batch-size must be {least * slices} or more, for whitening.")
-    if task.truncate_token is not None:
-        require(task.truncate_after < task.response_length, "--task.truncate-after must be below the response length.")
+    return folder
 
 
-def load_reward_model(name: str, tokenizer: Tokenizer, task: Task) -> Any:
-    require(Path(name, "config.json").exists(), f"{name} holds no model. Give stage 1's as --rewards.trained-model.")
-    model, own = load_model(hf.AutoModelForSequenceClassification, name, task)
-    form, advice = getattr(model.config, "text_format", {}), "Use train_policy_accelerate.py."
-    is_plain = not form.get("chat") and not (form.get("special_tokens") and own.encode(""))  # no opening token
-    require(is_plain and hasattr(model.config, "score_offset"), f"{name} reads chats, or is not from stage 1. {advice}")
-    require(own.get_vocab().items() >= tokenizer.get_vocab().items(), f"{name} has another vocabulary. {advice}")
+def load_reward_model(args: Args, tokenizer: Tokenizer) -> Any:
+    name = locate(args.rewards.trained_model or f"{args.run_dir}/reward/model")
+    require(os.path.isdir(name), f"{name} holds no model. Give one as --rewards.trained-model.")
+    model = load_model(hf.AutoModelForSequenceClassification, name)
+    require(hasattr(model.config, "score_offset"), f"{name} is not from stage 1. {USE_FULL}")
+    text_format = getattr(model.config, "text_format", {})
+    require(not text_format.get("chat"), f"{name} reads chats. {USE_FULL}")
+    require(
+        text_format.get("special_tokens") or not tokenizer.encode(""),
+        f"{name} was trained without the opening token of its tokenizer. {USE_FULL}",
+    )
+    own_tokenizer = load_tokenizer(name, args.task, model.config.max_position_embeddings)
+    knows_our_tokens = own_tokenizer.get_vocab().items() >= tokenizer.get_vocab().items()
+    require(knows_our_tokens, f"{name} has another vocabulary. {USE_FULL}")
     return model
 
 
-# ---- The algorithm ----
-def train(args: Args) -> Path:
-    accelerator = Accelerator(mixed_precision="no", cpu=not torch.accelerator.is_available())
-    ppo, folder = args.ppo, Path(args.run_dir, "policy")
-    check_args(args, accelerator.num_processes)
-    torch.manual_seed(args.seed + 100003 * accelerator.process_index)  # each process samples other responses
-    lm, tokenizer = load_model(hf.AutoModelForCausalLM, args.base_model, args.task)
-    task = replace(args.task, truncate_token=token_id(tokenizer, args.task.truncate_token))
-    reward_model = load_reward_model(args.rewards.trained_model or f"{args.run_dir}/reward/model", tokenizer, task)
-    stream = query_stream(task, tokenizer)
-    policy, ref_policy = Policy(lm, task.temperature), Policy(deepcopy(lm), task.temperature)  # pi, and rho
-    parallel, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters(), fused=True))  # same weights
-    if accelerator.is_main_process:
-        config = asdict(args) | {"task": asdict(task)}
-        config["ppo"]["num_shards"] = accelerator.num_processes
-        config["rewards"]["label_dataset"] = getattr(reward_model.config, "label_dataset", None)
-        start_logs(folder, config)
+def run_config(args: Args, reward_model: Any) -> dict[str, Any]:
+    config = asdict(args)
+    config["ppo"]["num_shards"] = PartialState().num_processes  # Each whitens its own episodes.
+    config["rewards"]["label_dataset"] = getattr(reward_model.config, "label_dataset", None)
+    return config
 
-    kl_coef, t = args.rewards.kl_coef, 0
-    # Detail 29: the number of updates rounds up, and the rate falls in a line over them. [train_policy.py:78]
+
+def log(folder: Path, update: int, stats: dict[str, float], args: Args) -> None:
+    episodes = (update + 1) * args.ppo.batch_size
+    line = {
+        **stats,
+        "elapsed/updates": update + 1,
+        "elapsed/episodes": episodes,
+        "elapsed/steps/serial": (update + 1) * args.task.response_length,
+        "elapsed/steps/total": episodes * args.task.response_length,
+    }
+    with open(folder / "metrics.jsonl", "a") as file:
+        print(json.dumps({"step": update, **line}), file=file)
+    # The reports of openrlbenchmark ask for the names that the 2023 port used.
+    for name in stats:
+        if name.endswith(("loss/policy", "loss/value", "approxkl", "clipfrac", "policy/entropy")):
+            line[f"{name}_avg"] = stats[name]
+    line["objective/scores"] = stats["objective/score"]
+    line["global_step"] = update
+    wandb.log(line, step=update)
+
+
+def show_episode(rollout: Rollout, stats: dict[str, float], tokenizer: Tokenizer) -> None:
+    context = rollout.contexts[0]
+    asked = tokenizer.decode(context[context != PAD])
+    answer = tokenizer.decode(rollout.responses[0])
+    tqdm.write(
+        f"score {stats['objective/score']:.2f}, KL {stats['objective/kl']:.2f}, "
+        f"{stats['response/ended']:.0%} ended; for example {asked!r} {answer!r}"
+    )
+
+
+def save_policy(policy: Policy, tokenizer: Tokenizer, folder: Path) -> None:
+    # With fresh settings, `generate` samples what PPO trained, and not with the base's top-p.
+    policy.lm.generation_config = hf.GenerationConfig(
+        do_sample=True,
+        temperature=policy.temperature,
+        top_k=0,
+        eos_token_id=policy.lm.generation_config.eos_token_id,
+    )
+    policy.lm.config.format_version = 1
+    policy.lm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    print(f"The policy is in {folder}")
+
+
+# ---- The algorithm ----
+
+
+def train(args: Args) -> Path:
+    accelerator = connect(args.track)
+    folder = check_args(args, accelerator.num_processes)
+    torch.manual_seed(args.seed + 100003 * accelerator.process_index)  # Each has its own seed.
+
+    lm = load_model(hf.AutoModelForCausalLM, args.base_model)
+    tokenizer = load_tokenizer(args.base_model, args.task, lm.config.max_position_embeddings)
+    task = replace(args.task, truncate_token=token_id(tokenizer, args.task.truncate_token))
+    args = replace(args, task=task)
+    reward_model = load_reward_model(args, tokenizer)
+    stream = query_stream(task, tokenizer)
+    policy = Policy(lm, task.temperature)  # This is pi.
+    ref_policy = deepcopy(policy)  # This is rho, which is never trained.
+    synced_policy = accelerator.prepare(policy)  # This wrapper averages gradients over processes.
+    optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+    if accelerator.is_main_process:
+        start_logs(folder, run_config(args, reward_model))
+
+    ppo = args.ppo
+    kl_coef = args.rewards.kl_coef  # This is beta.
+    steps_taken = 0
+    start_time = time.time()
+    # Detail 29: the number of updates rounds up, and the learning rate falls in a line over them.
+    # See OpenAI's train_policy.py:78.
     num_updates = math.ceil(ppo.total_episodes / ppo.batch_size)
-    for update in tqdm(range(num_updates), desc="policy", disable=not accelerator.is_main_process):
+    for update in tqdm(range(num_updates), "policy", disable=not accelerator.is_main_process):
         lr = ppo.lr * (1 - update / num_updates)
 
-        # 1. Answer a batch of queries: y ~ pi(. | x).
+        # 1. Sample a response to each query.
         queries, contexts = next_batch(stream, ppo.batch_size, task, tokenizer)
         rollout = collect_rollout(policy, ref_policy, contexts, args)
 
-        # 2. reward(x, y) = r(x, y) - beta * log(pi(y | x) / rho(y | x))
-        scores = score_responses(reward_model, queries, rollout.responses, task, ppo.micro_batch_size)  # (B,)
-        rewards = shape_rewards(scores, rollout.logprobs, rollout.ref_logprobs, kl_coef)  # (B, R)
+        # 2. Score each episode.
+        scores, ended = score_responses(reward_model, queries, rollout.responses, args)
 
-        # 3. Learn from this batch for a few epochs. PPO's clips keep pi near the policy that sampled it.
-        steps = []
-        for _ in range(ppo.noptepochs):
-            # Detail 22: in each epoch, each process shuffles its own episodes anew. [train_policy.py:184-188]
-            for rows in torch.randperm(len(queries)).chunk(ppo.nminibatches):
-                minibatch = Rollout(*(x[rows] for x in rollout))
-                steps.append(backward_loss(parallel, minibatch, rewards[rows], ppo, accelerator))
-                adam_step(optimizer, lr, t := t + 1)
+        # 3. Turn the scores into a reward for each token.
+        rewards = shape_rewards(scores, rollout.logprobs, rollout.ref_logprobs, kl_coef)
 
-        # 4. Report, and steer beta. All processes see the same mean KL, so their betas stay equal.
-        stats = statistics(rollout, scores, kl_coef, steps, accelerator)
+        step_stats = []
+        for rows in minibatches(len(queries), ppo):
+            minibatch = rollout.select(rows)
+
+            # 4. Estimate how much each token beat the value's forecast, and the value's target.
+            advantages, returns = advantages_and_returns(rewards[rows], minibatch.values, ppo)
+
+            # 5. Compute the loss, and its gradient.
+            loss_stats = backward_loss(synced_policy, minibatch, advantages, returns, ppo)
+            step_stats.append(loss_stats)
+
+            # 6. Take a step.
+            steps_taken += 1
+            adam_step(optimizer, lr, steps_taken)
+
+        # Report the update.
+        stats = statistics(rollout, scores, ended, kl_coef, step_stats)
+        check_finite([stats["ppo/loss/total"]], f"in update {update}")
+        stats["objective/kl_coef"] = kl_coef
+        stats["lr"] = lr
+        stats["elapsed/time"] = time.time() - start_time
         if accelerator.is_main_process:
-            log(folder, update, stats | {"lr": lr}, ppo.batch_size, task.response_length)
-            query, response = (tokenizer.decode(x[0][x[0] != PAD]) for x in (queries, rollout.responses))
-            tqdm.write(f"mean score {scores.mean():.2f}, KL {stats['objective/kl']:.2f}; e.g. {query!r} {response!r}")
-        if target := args.rewards.kl_target:
-            kl_coef = adapt_kl_coef(kl_coef, stats["objective/kl"], target, ppo.batch_size, args.rewards.kl_horizon)
+            log(folder, update, stats, args)
+            show_episode(rollout, stats, tokenizer)
 
+        # Steer beta. All processes see the same mean KL, so their betas stay equal.
+        if args.rewards.kl_target:
+            kl_coef = adapt_kl_coef(
+                kl_coef,
+                stats["objective/kl"],
+                args.rewards.kl_target,
+                ppo.batch_size,
+                args.rewards.kl_horizon,
+            )
+
+    check_finite(policy.parameters(), "in the last update")
     if accelerator.is_main_process:
-        lm.generation_config.update(do_sample=True, temperature=task.temperature, top_k=0)
-        lm.config.format_version = 1
-        lm.save_pretrained(folder / "model")
-        tokenizer.save_pretrained(folder / "model")
+        save_policy(policy, tokenizer, folder / "model")
         wandb.finish()
     return folder / "model"
 

@@ -1,23 +1,42 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro", "wandb"]
+# dependencies = [
+#     "accelerate>=1.10", "datasets", "numpy", "torch>=2.6", "transformers>=5.24.1,<6", "tyro",
+#     "wandb>=0.32",
+# ]
 # ///
-"""Stage 1 of Ziegler et al. 2019 (arXiv:1909.08593): fit a reward model r(x, y) to people's choices among responses.
+"""Stage 1 of Ziegler et al. 2019 (arXiv:1909.08593): fit a reward model to people's choices.
 
-Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out, and cites [its place] in
-github.com/openai/lm-human-preferences. That code ran as 8 processes: `accelerate launch --num_processes 8 THIS_FILE`.
-For resuming, presets, chat templates, LoRA and other file layouts, give the same flags to train_reward_accelerate.py.
+A label is a query x, a few responses y to it (its samples), and the index of the best one. The
+reward model r(x, y) is a language model's transformer with a new head that gives one number. It
+is trained to give the best sample the highest number. Stage 2, train_policy.py, then trains a
+language model to write responses that r likes.
 
-Shapes: B rows, N samples in a label, Q query, C context and R response tokens, T any tokens, D width, V vocabulary.
+Read `train`, at the bottom, first. A "Detail" is a choice that the paper leaves out. The details
+are numbered over both stages, and each cites a line of github.com/openai/lm-human-preferences.
+That code ran as 8 processes, and so does this:
+
+    accelerate launch --num_processes 8 train_reward.py
+
+For resuming, chat models, LoRA and other files, give the same flags to train_reward_accelerate.py.
+
+Shapes: L labels in all, B rows of a batch, N samples in a label, Q query tokens, C context tokens
+(a query with its prefix and suffix), R response tokens, T any tokens, D the width, V vocabulary.
 """
 
+import gzip
 import json
 import math
+import os
+import re
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from hashlib import sha256
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +45,9 @@ import transformers as hf
 import tyro
 import wandb
 from accelerate import Accelerator, PartialState
-from datasets import Dataset, Value, load_dataset
+from accelerate.utils import reduce
+from datasets import load_dataset
+from huggingface_hub import cached_assets_path, hf_hub_download
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -34,174 +55,278 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 @dataclass
 class Task:
-    query_dataset: str = "bookcorpus/bookcorpus"  # a hub data set, a .txt with one a line, or JSON Lines with `text`
-    query_length: int = 64  # tokens in a query, at most
-    response_length: int = 24  # tokens in a response
-    start_text: str | None = None  # a query starts after the first occurrence of this one token
-    end_text: str | None = None  # a query ends on the last occurrence of this one token
-    query_prefix: str = ""  # what the policy reads before each query
-    query_suffix: str = ""  # what the policy reads after each query
-    truncate_token: int | str | None = "."  # PPO scores a response up to this token: its text or its id
-    truncate_after: int = 16  # the first index at which that token counts
-    penalty_reward_value: float | None = -1.0  # the score of a response that has no such token
-    temperature: float = 0.7  # divides the logits
+    query_dataset: str = "bookcorpus/bookcorpus"  # Queries are cut from this data set or file.
+    shuffle: bool = True  # Without it, the texts are read in the file's order.
+    query_length: int = 64  # A query has at most this many tokens.
+    response_length: int = 24  # A response has exactly this many tokens.
+    start_text: str | None = None  # A query starts after the first occurrence of this token.
+    end_text: str | None = None  # A query ends on the last occurrence of this token.
+    query_prefix: str = ""  # The language model reads this before each query.
+    query_suffix: str = ""  # The language model reads this after each query.
+    truncate_token: int | str | None = "."  # PPO scores a response up to this token (text or id).
+    truncate_after: int = 16  # That token counts only from this index of the response on.
+    penalty_reward_value: float | None = -1.0  # A response without that token gets this score.
+    temperature: float = 0.7  # The logits are divided by this.
+
+
+def new_run_dir() -> str:
+    return time.strftime("runs/%Y%m%d-%H%M%S-") + secrets.token_hex(3)
 
 
 @dataclass
 class Labels:
-    num_train: int = 4992  # the first this many of the file are trained on
+    num_train: int = 4992  # This many labels, from the top of the file, train. The next ones test.
 
 
 @dataclass
 class Args:
-    base_model: str = "openai-community/gpt2"  # a hub id or a folder
-    run_dir: str = field(default_factory=lambda: time.strftime("runs/%Y%m%d-%H%M%S"))  # where results go
+    base_model: str = "openai-community/gpt2"  # This is a Hugging Face id, or a folder.
+    run_dir: str = field(default_factory=new_run_dir)  # The results go into this folder.
     seed: int = 1
-    track: bool = False  # log to Weights & Biases
+    track: bool = False  # Log to Weights & Biases.
     task: Task = field(default_factory=Task)
-    label_dataset: str = "sentiment/offline_5k.json"  # OpenAI's, or JSON with query, sample0, sample1, ..., best
+    label_dataset: str = "sentiment/offline_5k.json"  # This is one of OpenAI's files, or your own.
     labels: Labels = field(default_factory=Labels)
-    batch_size: int = 32  # labels in a step, over all processes
-    micro_batch_size: int = 8  # labels that a process holds in memory at once
-    lr: float = 5e-5  # the learning rate of the first step
-    normalize_samples: int = 256  # responses to sample for each normalisation; 0: never normalise
-    rollout_batch_size: int = 512  # they are sampled in whole batches of this size
+    batch_size: int = 32  # A step learns from this many labels, over all processes.
+    micro_batch_size: int = 8  # A process holds this many labels in memory at once.
+    lr: float = 5e-5  # This is the learning rate of the first step.
+    normalize_samples: int = 256  # The reward's scale is set on this many responses; 0 skips that.
+    rollout_batch_size: int = 512  # Those responses are sampled in whole batches of this size.
 
 
-# ---- Queries, sampling and Adam ----
-PAD = -1  # no vocabulary has this id, so no real token, not even end-of-text, can pass for padding
+# ---- Queries, sampling and Adam (the same in both stages) ----
+
+PAD = -1  # No vocabulary has this id, so no real token can be taken for padding.
 
 
 def pad_left(rows: list[list[int]]) -> Tensor:
     width = max(len(row) for row in rows)
-    return torch.tensor([[PAD] * (width - len(row)) + row for row in rows], device=PartialState().device)
+    padded = [[PAD] * (width - len(row)) + row for row in rows]
+    return torch.tensor(padded, device=PartialState().device)
 
 
-def make_query(tokens: list[int], length: int, start_token: int | None, end_token: int | None) -> list[int]:
-    # Detail 1: drop all up to the start token, cut to length, then back to the end token. [datasets.py:49]
-    if start_token in tokens:
-        tokens = tokens[tokens.index(start_token) + 1 :] or tokens  # if nothing follows it, the text stays whole
-    elif start_token is not None:
-        return []  # the text is skipped
+def make_query(
+    tokens: list[int], length: int, start_token: int | None, end_token: int | None
+) -> list[int]:
+    """Cut a query from a text's tokens. If the result is empty, the text is skipped."""
+    # Detail 1: drop everything up to the start token, cut to length, and then cut back to the end
+    # token. With "." for both, a query is whole sentences. See OpenAI's datasets.py:49.
+    if start_token is not None:
+        if start_token not in tokens:
+            return []
+        start = tokens.index(start_token) + 1
+        if start < len(tokens):  # If nothing follows the start token, nothing is dropped.
+            tokens = tokens[start:]
     tokens = tokens[:length]
-    while end_token is not None and tokens and tokens[-1] != end_token:
-        tokens = tokens[:-1]
+    if end_token is not None:
+        while tokens and tokens[-1] != end_token:
+            tokens = tokens[:-1]
     return tokens
 
 
 def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    texts = load_data(task.query_dataset)  # they stay on disk, and each is read when its turn comes
-    column = next((name for name in ("text", "post", "article") if texts.features.get(name) == Value("string")), None)
-    require(column, f"{task.query_dataset} needs a field `text` that holds text; it has {texts.features}.")
-    trimming = task.query_length, token_id(tokenizer, task.start_text), token_id(tokenizer, task.end_text)
-    # Detail 2: one order whatever the seed, so that all runs answer the same queries. [datasets.py:33-36]
-    order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0), dtype=torch.int32).numpy()
-    queries = (make_query(encode(tokenizer, texts[int(i)][column] or ""), *trimming) for i in cycle(order))
-    first = list(islice(queries, 1000))
-    require(any(first), f"no text of {task.query_dataset} gives a query. See --task.start-text and --task.end-text.")
-    PartialState().print(f"Of the first 1,000 texts, {first.count([])} give no query and are skipped.")
-    return filter(None, chain(first, queries))
+    """Give the task's queries one by one, and start again when they run out."""
+    records = load_texts(task.query_dataset)
+    start_token = token_id(tokenizer, task.start_text)
+    end_token = token_id(tokenizer, task.end_text)
+
+    def query_at(index: int) -> list[int]:
+        text = records[int(index)]["text"] or ""
+        return make_query(encode(tokenizer, text), task.query_length, start_token, end_token)
+
+    # Detail 2: the order does not depend on the run's seed, so all runs answer the same queries.
+    # See OpenAI's datasets.py:33.
+    order: Any = range(len(records))
+    if task.shuffle:
+        fixed_seed = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(records), generator=fixed_seed, dtype=torch.int32).numpy()
+    check_queries([query_at(index) for index in order[:1000]])
+    queries = map(query_at, cycle(order))
+    return (query for query in queries if query)
 
 
-def next_batch(stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
-    """This process's share of `size` queries (B, Q), and the contexts (B, C) in which the policy reads them."""
-    queries = list(islice(stream, size))[PartialState().process_index :: PartialState().num_processes]
-    # Detail 3: only the policy reads prefix and suffix ("TL;DR:"); labels have none. [lm_tasks.py:73-79]
-    prefix, suffix = encode(tokenizer, task.query_prefix), encode(tokenizer, task.query_suffix)
-    return pad_left(queries), pad_left([prefix + query + suffix for query in queries])
+def next_batch(
+    stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer
+) -> tuple[Tensor, Tensor]:
+    """Give this process its share of `size` queries (B, Q), and their contexts (B, C)."""
+    state = PartialState()  # This knows the processes, which are one to a GPU.
+    whole_batch = list(islice(stream, size))
+    share = whole_batch[state.process_index :: state.num_processes]
+    opening = tokenizer.encode("")  # This is empty for GPT-2, and <s> for Llama.
+    queries = [opening + query for query in share]
+    # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The language
+    # model reads the context, and the reward model the bare query. See OpenAI's lm_tasks.py:73.
+    prefix = encode(tokenizer, task.query_prefix)
+    suffix = encode_continuation(tokenizer, task.query_suffix)
+    contexts = [opening + prefix + query + suffix for query in share]
+    return pad_left(queries), pad_left(contexts)
 
 
-def hidden_states(transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None) -> Tensor:
-    """The transformer's output for each token that the `cache` does not hold yet. (B, T) -> (B, T - cached, D)"""
-    # Detail 5: padding is masked and takes up no position, so it changes no result. [model.py:265-300]
-    mask = tokens != PAD
-    positions = (mask.cumsum(1) - 1).clamp(min=0)  # how many real tokens come before each real token
+def hidden_states(
+    transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None
+) -> Tensor:
+    """Run the transformer on the tokens that are not in the cache. (B, T) -> (B, T - cached, D)"""
+    # Detail 5: padding is masked and takes up no position, so it changes no result.
+    # See OpenAI's model.py:265.
+    is_real = tokens != PAD
+    positions = is_real.cumsum(1) - 1  # The first real token of a row is at position 0.
     cached = 0 if cache is None else cache.get_seq_length()
-    ids = tokens[:, cached:].clamp(min=0)  # PAD has no embedding; being masked, it may borrow that of token 0
-    return transformer(ids, attention_mask=mask, position_ids=positions[:, cached:], cache=cache)[0]
+    # For padding, ids and positions are -1. The model needs valid ones, and will ignore them.
+    output = transformer(
+        tokens[:, cached:].clamp(min=0),
+        position_ids=positions[:, cached:].clamp(min=0),
+        attention_mask=is_real,
+        cache=cache,
+        use_cache=cache is not None,
+    )
+    return output.last_hidden_state
 
 
 @torch.no_grad()
-def sample_responses(lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float) -> Tensor:
+def sample_responses(
+    lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float
+) -> Tensor:
     """Continue each context by `length` tokens. (B, C) -> (B, R)"""
-    tokens, cache = contexts, hf.DynamicCache()
-    # Detail 7: always R tokens from the full softmax, with no top-k and no stop. [language/sample.py:58]
+    tokens = contexts
+    cache = hf.DynamicCache()
+    output_layer = lm.get_output_embeddings()
+    # Detail 7: we always draw R tokens from the full softmax, with no top-k and no stop at the
+    # end-of-text token. See OpenAI's language/sample.py:58.
     for _ in range(length):
-        logits = lm.get_output_embeddings()(hidden_states(lm.base_model, tokens, cache)[:, -1])  # (B, V)
-        token = torch.multinomial((logits / temperature).softmax(-1), 1)  # (B, 1)
+        hidden = hidden_states(lm.base_model, tokens, cache)[:, -1]  # (B, D)
+        logits = output_layer(hidden) / temperature  # (B, V)
+        # If training has diverged, NaNs must not crash the draw: `train` stops with the cause.
+        probabilities = logits.softmax(1).nan_to_num(1.0)
+        token = torch.multinomial(probabilities, 1)  # (B, 1)
         tokens = torch.cat([tokens, token], 1)
     return tokens[:, -length:]
 
 
 def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
-    """Take the run's step number t = 1, 2, ... at rate `lr`, and clear the gradients. No clipping or weight decay."""
-    # Detail 8: with v the running mean of gradient^2 and c = sqrt(1 - 0.999^t), PyTorch divides by sqrt(v) / c + eps.
-    # TensorFlow divides by (sqrt(v) + eps) / c, which damps the first steps. So we give PyTorch eps / c. [core.py:627]
-    optimizer.param_groups[0].update(lr=lr, eps=1e-5 / math.sqrt(1 - 0.999**t))
+    """Take the run's step number t = 1, 2, ... at the rate `lr`, and clear the gradients."""
+    # Detail 8: Adam divides a step by sqrt(v), where v is a running mean of squared gradients.
+    #     PyTorch's divisor:     sqrt(v) / correction + eps
+    #     TensorFlow's divisor:  sqrt(v) / correction + eps / correction
+    # The original used TensorFlow's, which makes the first steps smaller. See OpenAI's core.py:627.
+    correction = math.sqrt(1 - 0.999**t)  # 0.999 is the decay of Adam's running mean.
+    settings = optimizer.param_groups[0]
+    settings["eps"] = 1e-5 / correction
+    settings["lr"] = lr
     optimizer.step()
     optimizer.zero_grad()
 
 
-# ---- The reward model ----
+# ---- The reward model, and its scale ----
+
+
 class RewardModel(nn.Module):
+    """r(x, y) = gain * head(the transformer's last state) + bias"""
+
     def __init__(self, classifier: Any) -> None:
         super().__init__()
-        self.transformer, self.head = classifier.base_model, classifier.score  # the head is linear: D -> 1
-        # Detail 9: the head's output starts at about the size of one hidden unit. [model.py:248-258]
+        self.transformer = classifier.base_model
+        self.head = classifier.score  # This is a linear layer, from D numbers to one.
+        # Detail 9: the head's output starts with the variance of one number of the state.
+        # See OpenAI's model.py:248.
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
-        # Detail 10: `normalize` sets gain and bias, and Adam then trains them too. [rewards.py:50-51]
-        self.gain, self.bias = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(0.0))
+        # Detail 10: `normalize` sets the gain and the bias, and Adam then trains them too.
+        # See OpenAI's rewards.py:50.
+        self.gain = nn.Parameter(torch.tensor(1.0))
+        self.bias = nn.Parameter(torch.tensor(0.0))
+        # Detail 4: dropout stays off, in training too. See OpenAI's rewards.py:43.
+        self.eval()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The reward of each left-padded row of query and response. (B, T) -> (B,)"""
-        # Detail 11: it is read at the last real token, the only one that has seen the rest. [rewards.py:47]
-        return self.gain * self.head(hidden_states(self.transformer, tokens)[:, -1]).squeeze(1) + self.bias
+        """Give the reward of each row, a query and a response padded on the left. (B, T) -> (B,)"""
+        # Detail 11: the reward is read at the last token, the only one that has seen all the
+        # others. See OpenAI's rewards.py:47.
+        last_state = hidden_states(self.transformer, tokens)[:, -1]  # (B, D)
+        return self.gain * self.head(last_state).squeeze(1) + self.bias
 
 
-def sample_episodes(lm: hf.PreTrainedModel, stream: Iterator, tokenizer: Tokenizer, args: Args) -> list[Tensor]:
-    """Queries followed by the base model's responses, to normalise on, in micro-batches (B, Q + R)."""
-    task, size, episodes = args.task, 4 * args.micro_batch_size, []  # with no gradient, more rows fit
-    # Detail 12: whole batches (256 asked for makes 512), untruncated and unpenalised. [train_reward.py:191]
-    for _ in range(math.ceil(args.normalize_samples / args.rollout_batch_size)):
+def sample_episodes(
+    lm: hf.PreTrainedModel, stream: Iterator[list[int]], tokenizer: Tokenizer, args: Args
+) -> list[Tensor]:
+    """Give micro-batches (B, Q + R) of episodes: queries, each with the base model's response."""
+    task = args.task
+    size = 4 * args.micro_batch_size  # A label is about four rows, so this many fit in memory.
+    episodes = []
+    # Detail 12: the number of responses rounds up to whole batches. PPO's truncation and penalty
+    # do not apply to them. See OpenAI's train_reward.py:191.
+    num_batches = math.ceil(args.normalize_samples / args.rollout_batch_size)
+    for _ in range(num_batches):
         queries, contexts = next_batch(stream, args.rollout_batch_size, task, tokenizer)
-        for query, context in zip(queries.split(size), contexts.split(size), strict=True):
-            responses = sample_responses(lm, context, task.response_length, task.temperature)
-            episodes.append(torch.cat([query, responses], 1))
+        for rows in torch.arange(len(queries)).split(size):
+            responses = sample_responses(lm, contexts[rows], task.response_length, task.temperature)
+            episodes.append(torch.cat([queries[rows], responses], 1))
     return episodes
 
 
 @torch.no_grad()
 def normalize(model: RewardModel, episodes: list[Tensor], accelerator: Accelerator) -> None:
-    """Set the model's gain and bias so that the episodes of all processes score 0 on average, with deviation 1."""
-    # Detail 13: start again from gain 1 and bias 0, and use the population deviation. Choices fix no scale,
-    # and PPO's KL coefficient and penalty need one. [train_reward.py:162-168,211-215]
+    """Set the gain and the bias so that the episodes' rewards have mean 0 and deviation 1."""
+    # Detail 13: labels only rank, but PPO's penalties need a scale. We start again from gain 1
+    # and bias 0, and the variance divides by n, not by n - 1. See OpenAI's train_reward.py:211.
     model.gain.fill_(1.0)
     model.bias.fill_(0.0)
-    rewards = accelerator.gather(torch.cat([model(tokens) for tokens in episodes]))
+    own_rewards = torch.cat([model(tokens) for tokens in episodes])
+    rewards = accelerator.gather(own_rewards)  # These are the rewards of all processes.
     model.gain.copy_(1 / rewards.std(correction=0))
     model.bias.copy_(-model.gain * rewards.mean())
 
 
+# ---- Learning from labels ----
+
+
+def label_rewards(model: nn.Module, labels: Tensor) -> Tensor:
+    """Give the reward of each sample of each label. (B, N, T) -> (B, N)"""
+    rows = labels.flatten(0, 1)  # (B * N, T)
+    return model(rows).view(len(labels), -1)
+
+
 def preference_loss(rewards: Tensor, best: Tensor) -> Tensor:
-    """Equation 1 of the paper, for each label: the chosen sample should win a softmax. (B, N), (B,) -> (B,)"""
-    return -rewards.log_softmax(1).gather(1, best[:, None]).squeeze(1)
+    """Give the paper's equation 1: the best sample should win a softmax. (B, N), (B,) -> (B,)"""
+    # The original's detail 14 is about labels that are numbers, which only the full script reads.
+    return nn.functional.cross_entropy(rewards, best, reduction="none")
 
 
-def backward_loss(model: nn.Module, rows: Tensor, best: Tensor, size: int, accelerator: Accelerator) -> Tensor:
-    """Add up the gradient of the mean loss of labels (B, N, T), `size` at a time, and return that loss."""
-    total = torch.zeros((), device=accelerator.device)
-    for tokens, chosen in zip(rows.split(size), best.split(size), strict=True):
-        loss = preference_loss(model(tokens.flatten(0, 1)).view(len(tokens), -1), chosen).sum() / len(rows)
-        accelerator.backward(loss)  # which also averages the gradient over processes
+def backward_loss(model: Any, labels: Tensor, best: Tensor, micro_batch_size: int) -> float:
+    """Add up the gradient of the mean loss, one micro-batch at a time, and give that loss."""
+    total = torch.zeros((), device=labels.device)
+    micro_batches = torch.arange(len(labels)).split(micro_batch_size)
+    for rows in micro_batches:
+        # The processes average their gradients once, in the last backward pass.
+        model.require_backward_grad_sync = rows is micro_batches[-1]
+        rewards = label_rewards(model, labels[rows])
+        loss = preference_loss(rewards, best[rows]).sum() / len(labels)
+        loss.backward()
         total += loss.detach()
-    return accelerator.reduce(total, "mean")
+    return reduce(total, "mean").item()  # This averages over the processes.
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, labels: Tensor, best: Tensor, micro_batch_size: int) -> float:
+    """Give the share of labels whose best sample gets the highest reward. Ties share the credit."""
+    parts = labels.split(micro_batch_size)
+    rewards = torch.cat([label_rewards(model, part) for part in parts])  # (B, N)
+    is_top = rewards == rewards.amax(1, keepdim=True)
+    credit = is_top / is_top.sum(1, keepdim=True)
+    return credit.gather(1, best[:, None]).mean().item()
 
 
 # ---- Loading, checks and logs: skip to `train` on a first reading ----
-MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")  # others may scale logits or ignore masks
-HUB_OPTIONS = {"bookcorpus/bookcorpus": {"revision": "refs/convert/parquet"}, "abisee/cnn_dailymail": {"name": "3.0.0"}}
-OPENAI = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/"
-MIRROR = "hf://datasets/vwxyzjn/lm-human-preferences/"  # it has the two files of 5,000 labels
+
+# Other kinds of model may scale their logits or ignore a mask, which the code above does not know.
+MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+HUB_OPTIONS = {
+    "bookcorpus/bookcorpus": {"revision": "refs/convert/parquet"},
+    "abisee/cnn_dailymail": {"name": "3.0.0"},
+}
+HUB_COLUMNS = {
+    "abisee/cnn_dailymail": "article",
+    "vwxyzjn/summarize_from_feedback_tldr_3_filtered": "post",
+}
+USE_FULL = "Try train_reward_accelerate.py."
 
 
 def require(condition: object, problem: str) -> None:
@@ -209,132 +334,375 @@ def require(condition: object, problem: str) -> None:
         raise SystemExit(f"Error: {problem}")
 
 
+@contextmanager
+def failing_with(problem: str) -> Iterator[None]:
+    """Turn a library's error into a message with no traceback."""
+    try:
+        yield
+    except Exception as error:
+        raise SystemExit(f"Error: {problem}: {error}") from None
+
+
+def connect(track: bool) -> Accelerator:
+    """Join the other processes, in plain float32 whatever accelerate's config file says."""
+    for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+        is_on = os.getenv(f"ACCELERATE_USE_{plugin}") == "true"
+        require(not is_on, f"{plugin} is not supported. Turn it off with `accelerate config`.")
+    has_gpu = torch.accelerator.is_available()
+    require(
+        has_gpu or not torch.cuda.device_count(),
+        "torch cannot use the GPUs. Update their driver, or set CUDA_VISIBLE_DEVICES=-1.",
+    )
+    if track and wandb.setup().settings.mode == "online":
+        advice = "--track needs `wandb login`, or WANDB_MODE=offline"
+        with failing_with(advice):
+            require(wandb.login(prompt=False, verify=True), advice)
+    return Accelerator(mixed_precision="no", dynamo_backend="no", cpu=not has_gpu)
+
+
+@lru_cache(maxsize=1000)
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)  # all of it is plain text
+    """Tokenise plain text, in which even "<|endoftext|>" is ordinary letters."""
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
-def token_id(tokenizer: Tokenizer, token: Any) -> int | None:
-    lead = len(encode(tokenizer, "0"))  # some tokenizers spell a token otherwise at the start of a text
-    ids = encode(tokenizer, "0" + token)[lead:] if isinstance(token, str) else [token]
-    require(token is None or (len(ids) == 1 and ids[0] in range(len(tokenizer))), f"{token!r} is not one token.")
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokenise a text that follows another, without the space that Llama puts before a text."""
+    line_break = encode(tokenizer, "\n")
+    joined = encode(tokenizer, "\n" + text)
+    if joined[: len(line_break)] == line_break:
+        return joined[len(line_break) :]
+    return encode(tokenizer, text)  # The line break has merged with the text's first token.
+
+
+def token_id(tokenizer: Tokenizer, token: int | str | None) -> int | None:
+    if token is None:
+        return None
+    ids = encode_continuation(tokenizer, token) if isinstance(token, str) else [token]
+    require(len(ids) == 1 and 0 <= ids[0] < len(tokenizer), f"{token!r} is not one token.")
     return ids[0]
 
 
-def load_model(kind: Any, name: str, task: Task, **config: Any) -> tuple[Any, Tokenizer]:
-    try:
-        model = kind.from_pretrained(name, dtype="float32", use_safetensors=True, trust_remote_code=False, **config)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Error: could not load the model {name}: {error}") from None
-    require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. Try the _accelerate script.")
-    length = task.query_length + task.response_length + len(encode(tokenizer, task.query_prefix + task.query_suffix))
-    require(length <= model.config.max_position_embeddings, f"{name} cannot read an episode of {length} tokens.")
-    # Detail 4: no dropout, ever. PPO would take its noise for a change of policy. [policy.py:48]
-    return model.to(PartialState().device).eval(), tokenizer
+def locate(name: str) -> str:
+    """Look in the working folder, and then beside this script, where demo/ and mini/ lie."""
+    beside = Path(__file__).parent / name
+    if beside.exists() and not Path(name).exists():
+        return str(beside)
+    return os.path.expanduser(name)
 
 
-def load_data(name: str, **hub_options: str) -> Dataset:
-    path = Path(name) if Path(name).exists() else Path(__file__).parent / name  # demo/ lies beside this script
-    kind = {".txt": "text", ".json": "json", ".jsonl": "json"}.get(path.suffix) if path.is_file() else None
-    require(kind or not (path.suffix or path.exists()), f"{name}: there is no such .txt, .json or .jsonl file.")
-    local = {"data_files": str(path).replace("[", "[[]"), "encoding": "utf-8-sig"}  # the library reads [ as a pattern
-    try:
-        return load_dataset(kind or name, split="train", **local if kind else HUB_OPTIONS.get(name, hub_options))
-    except Exception as error:  # the library has no common class for network, file and format errors
-        raise SystemExit(f"Error: could not read {name}: {error.__cause__ or error!r}") from None
+def load_model(kind: Any, name: str, **options: Any) -> Any:
+    hf.logging.set_verbosity_error()
+    with failing_with(f"could not load the model {name}"):
+        model, report = kind.from_pretrained(
+            locate(name),
+            dtype="float32",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
+    missing = set(report["missing_keys"]) - {"score.weight"}  # A reward model's head is new.
+    require(not missing, f"{name} is no whole language model: it has no weights for {missing}.")
+    if getattr(model.config, "activation_function", None) == "gelu_new":
+        for block in model.base_model.h:
+            block.mlp.act = nn.GELU("tanh")  # This is GPT-2's own function, only faster.
+    return model.to(PartialState().device)
+
+
+def load_tokenizer(name: str, task: Task, max_length: int) -> Tokenizer:
+    """Load the tokenizer, and check that the task suits it."""
+    with failing_with(f"could not load the tokenizer of {name}"):
+        tokenizer = hf.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+    opening = tokenizer.encode("")
+    require(opening in ([], [tokenizer.bos_token_id]), f"{name} adds an end token. {USE_FULL}")
+    if task.query_prefix:
+        adds_no_space = encode(tokenizer, "a") == encode_continuation(tokenizer, "a")
+        require(adds_no_space, f"{name} would put a space after the prefix. {USE_FULL}")
+    additions = opening + encode(tokenizer, task.query_prefix + task.query_suffix)
+    length = task.query_length + task.response_length + len(additions)
+    require(length <= max_length, f"{name} cannot read an episode of {length} tokens.")
+    return tokenizer
+
+
+def read_records(path: str) -> list[dict]:
+    """Read a .txt file with one text a line, a JSON array, or JSON Lines. It may be gzipped."""
+    name = Path(path).name.lower()
+    open_file: Any = gzip.open if name.endswith(".gz") else open
+    with failing_with(f"could not read {path} as .txt, .json or .jsonl in UTF-8"):
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
+            lines = [line.rstrip("\n") for line in file if line.strip()]
+        require(lines, f"{path} is empty.")
+        if name.endswith((".txt", ".txt.gz")):
+            return [{"text": line} for line in lines]
+        if lines[0].lstrip().startswith("["):
+            return [dict(record) for record in json.loads("\n".join(lines))]
+        return [dict(record) for record in json.loads("[" + ",\n".join(lines) + "]")]
+
+
+def load_texts(name: str) -> Any:
+    """Load records that each have a `text`. Those of a hub data set stay on disk."""
+    path = locate(name)
+    if os.path.exists(path) or Path(path).suffix:
+        records = read_records(path)
+        for number, record in enumerate(records, 1):
+            text = record.get("text")
+            require(isinstance(text, str), f"{name}, record {number} needs a field `text`.")
+            require(len(str(text)) < 1e6, f"{name}, record {number} is too long for a query.")
+        return records
+    with failing_with(f"{name} is no file, and could not be read from the hub"):
+        dataset = load_dataset(name, split="train", **HUB_OPTIONS.get(name, {}))
+        column = HUB_COLUMNS.get(name, "text")
+        return dataset.select_columns(column).rename_columns({column: "text"})
+
+
+def check_queries(first: list[list[int]]) -> None:
+    require(any(first), "no text gives a query. See --task.start-text and --task.end-text.")
+    PartialState().print(f"Of the first {len(first)} texts, {first.count([])} give no query.")
+
+
+def check_positive(options: object, *names: str) -> None:
+    for name in names:
+        require(getattr(options, name) > 0, f"{name} must be above 0.")
+
+
+def check_finite(numbers: Iterable[Any], when: str) -> None:
+    is_finite = all(torch.as_tensor(number).isfinite().all() for number in numbers)
+    require(is_finite, f"training diverged {when}, and no model is saved. Lower the learning rate.")
 
 
 def start_logs(folder: Path, config: dict[str, Any]) -> None:
-    print(f"Training on {PartialState().num_processes} x {PartialState().device.type}, in float32, into {folder}")
-    config |= {"format_version": 1, "code": {"script": sha256(Path(__file__).read_bytes()).hexdigest()}}
-    wandb.init(project="lm-human-preference-details", config=config, mode=None if config["track"] else "disabled")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    script = Path(__file__)
+    config["format_version"] = 1
+    config["exp_name"] = script.stem
+    config["code"] = {"script": sha256(script.read_bytes()).hexdigest()}
+    with failing_with(f"could not start a run in {folder}. Give another --run-dir"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / "config.json", "x") as file:  # Of two runs, only one can create it.
+            json.dump(config, file, indent=2)
+    mode: Any = None if config["track"] else "disabled"
+    wandb.init(project="lm-human-preference-details", config=config, mode=mode)
+    state = PartialState()
+    print(f"Training on {state.num_processes} x {state.device.type}, in float32, into {folder}")
 
 
-def log(folder: Path, step: int, stats: dict[str, float]) -> None:
-    with (folder / "metrics.jsonl").open("a") as file:
-        print(json.dumps({"step": step, **stats}), file=file)
-    wandb.log(stats, step=step)
+def check_args(args: Args, num_processes: int) -> Path:
+    """Refuse settings that cannot work, and give the folder for this stage."""
+    check_positive(args.task, "query_length", "response_length", "temperature")
+    check_positive(args, "batch_size", "micro_batch_size", "rollout_batch_size")
+    check_positive(args.labels, "num_train")
+    require(args.normalize_samples >= 0, "--normalize-samples must be 0 or more.")
+    require(
+        args.labels.num_train % args.batch_size == 0,
+        "--labels.num-train must be a multiple of --batch-size.",
+    )
+    for size in (args.batch_size, args.rollout_batch_size):
+        require(size % num_processes == 0, f"{num_processes} processes cannot share {size} rows.")
+    folder = Path(args.run_dir, "reward").expanduser()
+    require(not any(folder.glob("*")), f"{folder} holds a run already. Give another --run-dir.")
+    return folder
+
+
+def check_scale(model: RewardModel, when: str) -> None:
+    require(
+        model.gain < 1e6,
+        f"normalising failed {when}: the rewards are all equal, or NaN. No model is saved. "
+        "Raise --normalize-samples, or lower the learning rate.",
+    )
+
+
+OPENAI = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/"
+OPENAI_FILES = ("offline_5k.json", "offline_60k.json", "online_45k.json")
+MIRROR = "vwxyzjn/lm-human-preferences"  # This hub data set has the two files of 5,000 labels.
+GPT2_VOCABULARY = 50257
+GPT2_PADDING = 50259
+
+
+def find_labels(name: str) -> str:
+    """Give the path of the labels. OpenAI's files are downloaded once."""
+    path = locate(name)
+    if os.path.exists(path) or Path(name).name not in OPENAI_FILES:
+        return path
+    with failing_with(f"{name} is no file, and could not be downloaded"):
+        if name.endswith("_5k.json"):
+            return hf_hub_download(MIRROR, name, repo_type="dataset")
+        copy = cached_assets_path("lm-human-preferences") / name.replace("/", "-")
+        if not copy.exists():
+            torch.hub.download_url_to_file(OPENAI + name, str(copy))
+        return str(copy)
+
+
+def label_parts(label: dict, where: str) -> list[Any]:
+    """Check a label, and give its query and then its samples. Each is text, or GPT-2's ids."""
+    num_samples = sum(re.fullmatch(r"sample\d+", key) is not None for key in label)
+    keys = ["query"] + [f"sample{n}" for n in range(max(2, num_samples))]
+    for key in [*keys, "best"]:
+        require(key in label, f"{where} has {list(label)}, and needs `{key}`.")
+    best = label["best"]
+    require(best in range(num_samples), f"{where}: best is {best!r}, which is no sample's index.")
+    parts = [label[key] for key in keys]
+    for part in parts:
+        is_ids = isinstance(part, list) and all(id in range(GPT2_PADDING + 1) for id in part)
+        require(is_ids or isinstance(part, str), f"{where} holds neither text nor GPT-2's ids.")
+    return parts
+
+
+def convert_ids(labels: list[list[Any]], name: str, tokenizer: Tokenizer) -> None:
+    """Take the padding out of ids. If the model is not GPT-2, turn them into text."""
+    id_lists = [part for parts in labels for part in parts if isinstance(part, list)]
+    gpt2 = None
+    if id_lists and tokenizer.decode([15496, 995]) != "Hello world":  # The model is not GPT-2.
+        has_gpt2_padding = any(ids[-1:] == [GPT2_PADDING] for ids in id_lists)
+        require(
+            has_gpt2_padding or name.endswith(OPENAI_FILES),
+            f"{name} has token ids, which may be GPT-2's or this model's. Give text instead.",
+        )
+        gpt2 = hf.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    for parts in labels:
+        for index, part in enumerate(parts):
+            if isinstance(part, list):
+                ids = [id for id in part if id < GPT2_VOCABULARY]
+                parts[index] = ids if gpt2 is None else gpt2.decode(ids)
+
+
+def tokenize_labels(labels: list[list[Any]], task: Task, tokenizer: Tokenizer) -> Tensor:
+    """Join each query to each of its samples, cut to the task's lengths. -> (L, N, T)"""
+    opening = tokenizer.encode("")
+    rows = []
+    num_cut = 0
+    for query, *samples in labels:
+        if isinstance(query, str):
+            query = encode(tokenizer, query)
+        for sample in samples:
+            if isinstance(sample, str):
+                sample = encode_continuation(tokenizer, sample)
+            row = query[: task.query_length] + sample[: task.response_length]
+            num_cut += len(row) < len(query + sample)
+            rows.append(opening + row)
+    PartialState().print(f"Of the labels' {len(rows)} rows, {num_cut} were cut to length.")
+    return pad_left(rows).unflatten(0, (len(labels), -1))
 
 
 def load_labels(args: Args, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
-    """Each label's query followed by each of its samples (labels, N, T), and the index of the best (labels,)."""
-    name, count, rows, long = args.label_dataset, args.labels.num_train, [], 0
-    host = {"sentiment": MIRROR, "descriptiveness": MIRROR, "tldr": OPENAI, "cnndm": OPENAI}.get(str(Path(name).parent))
-    labels = load_data("json", data_files=host + name) if host and not Path(name).exists() else load_data(name)
-    fields = ["query", *(f"sample{n}" for n in range(max(2, sum(key[:6] == "sample" for key in labels.features))))]
-    require({*fields, "best"} <= {*labels.features}, f"{name} has {[*labels.features]}, not {[*fields, 'best']}.")
-    require(len(labels) >= count, f"{name} has {len(labels)} labels, fewer than --labels.num-train {count}.")
-    converts = isinstance(labels[0]["query"], list) and tokenizer.decode([15496, 995]) != "Hello world"  # as in GPT-2
-    gpt2 = hf.AutoTokenizer.from_pretrained("openai-community/gpt2") if converts else tokenizer
-    for n, label in enumerate(labels.take(count), 1):
-        require(label["best"] in range(len(fields) - 1), f"{name}, label {n}: best is {label['best']!r}, not an index.")
-        query, *samples = (as_tokens(label[key], tokenizer, gpt2, f"label {n}: {key}") for key in fields)
-        rows += [query[: args.task.query_length] + sample[: args.task.response_length] for sample in samples]
-        long += len(query) > args.task.query_length or max(map(len, samples)) > args.task.response_length
-    PartialState().print(
-        f"Training on the first {count} of {len(labels)} labels; {long} were cut to the task's lengths."
+    """Give the labels that train and up to 2,000 more (L, N, T), and their best samples."""
+    name = args.label_dataset
+    records = read_records(find_labels(name))
+    require(
+        len(records) >= args.labels.num_train,
+        f"{name} has {len(records)} labels, fewer than --labels.num-train.",
     )
-    best = torch.tensor(labels[:count]["best"], device=PartialState().device).long()
-    return pad_left(rows).view(count, len(fields) - 1, -1), best
+    records = records[: args.labels.num_train + 2000]
+    labels = []
+    for number, record in enumerate(records, 1):
+        where = f"{name}, label {number}"
+        labels.append(label_parts(record, where))
+        require(len(labels[-1]) == len(labels[0]), f"{where} has another number of samples.")
+    convert_ids(labels, name, tokenizer)
+    tokens = tokenize_labels(labels, args.task, tokenizer)
+    best = [int(record["best"]) for record in records]
+    return tokens, torch.tensor(best, device=tokens.device)
 
 
-def as_tokens(text: Any, tokenizer: Tokenizer, gpt2: Tokenizer, where: str) -> list[int]:
-    if isinstance(text, list) and all(id in range(50260) for id in text):  # OpenAI's files hold GPT-2's ids
-        ids = [id for id in text if id < 50257]  # the rest is padding
-        return ids if gpt2 is tokenizer else encode(tokenizer, str(gpt2.decode(ids)))
-    require(isinstance(text, str), f"{where} is {text!r}; it must be text, or GPT-2's token ids.")
-    return encode(tokenizer, text)
+def log(folder: Path, step: int, stats: dict[str, float]) -> None:
+    with open(folder / "metrics.jsonl", "a") as file:
+        print(json.dumps({"step": step, **stats}), file=file)
+    wandb.log({"global_step": step, **stats}, step=step)
+
+
+def save_reward_model(
+    model: RewardModel, classifier: Any, tokenizer: Tokenizer, label_dataset: str, folder: Path
+) -> None:
+    """Save a stock classifier, whose logit plus `config.score_offset` is the reward."""
+    config = classifier.config
+    classifier.score.weight.data *= model.gain.item()
+    config.score_offset = model.bias.item()
+    config.format_version = 1
+    is_local = os.path.isabs(os.path.expanduser(label_dataset))  # The model may be published.
+    config.label_dataset = Path(label_dataset).name if is_local else label_dataset
+    adds_token_or_space = tokenizer.encode("a") != encode_continuation(tokenizer, "a")
+    config.text_format = {"special_tokens": adds_token_or_space}
+    # The library scores the last token that is not padding, so padding needs a token of its own.
+    tokenizer.add_special_tokens({"pad_token": "<|reward_padding|>"})
+    tokenizer.padding_side = "right"
+    tokenizer.split_special_tokens = True
+    config.pad_token_id = tokenizer.pad_token_id
+    if len(tokenizer) > config.vocab_size:
+        classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    classifier.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    print(f"The reward model is in {folder}")
 
 
 # ---- The algorithm ----
+
+
 def train(args: Args) -> Path:
-    accelerator = Accelerator(mixed_precision="no", cpu=not torch.accelerator.is_available())
-    rank, world_size, folder = accelerator.process_index, accelerator.num_processes, Path(args.run_dir, "reward")
-    require(not any(folder.glob("*")), f"{folder} holds a run already. Give another --run-dir.")
-    require(min(args.labels.num_train, args.batch_size, args.micro_batch_size) > 0, "sizes must be above 0.")
-    require(args.task.temperature > 0, "--task.temperature must be above 0.")
-    require(args.labels.num_train % args.batch_size == 0, "--labels.num-train must be a multiple of --batch-size.")
-    require(args.batch_size % world_size == 0, f"--batch-size must be a multiple of {world_size}, the processes.")
-    require(args.rollout_batch_size % world_size == 0, f"--rollout-batch-size must be a multiple of {world_size}.")
-    torch.manual_seed(args.seed + 100003 * rank)
-    lm, tokenizer = load_model(hf.AutoModelForCausalLM, args.base_model, args.task)  # it only samples
-    token_id(tokenizer, args.task.truncate_token)  # only PPO uses it, but a mistake is better found now
-    (rows, best), stream = load_labels(args, tokenizer), query_stream(args.task, tokenizer)
-    hf.logging.set_verbosity_error()  # or the library warns that the head is new
-    classifier, _ = load_model(hf.AutoModelForSequenceClassification, args.base_model, args.task, num_labels=1)
+    accelerator = connect(args.track)
+    folder = check_args(args, accelerator.num_processes)
+    torch.manual_seed(args.seed + 100003 * accelerator.process_index)  # Each has its own seed.
+
+    lm = load_model(hf.AutoModelForCausalLM, args.base_model)  # This one only samples.
+    tokenizer = load_tokenizer(args.base_model, args.task, lm.config.max_position_embeddings)
+    token_id(tokenizer, args.task.truncate_token)  # Fail now if PPO could not use this token.
+    labels, best = load_labels(args, tokenizer)  # These are tokens (L, N, T) and indices (L,).
+    stream = query_stream(args.task, tokenizer)
+    classifier = load_model(hf.AutoModelForSequenceClassification, args.base_model, num_labels=1)
     model = RewardModel(classifier)
-    parallel_model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), fused=True))
+    synced_model = accelerator.prepare(model)  # This wrapper averages gradients over processes.
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
     if accelerator.is_main_process:
         start_logs(folder, asdict(args))
 
     # 1. Put the untrained model's rewards on a known scale.
     if args.normalize_samples:
         normalize(model, sample_episodes(lm, stream, tokenizer, args), accelerator)
+        check_scale(model, "before the first step")
 
     # 2. Fit the labels.
-    # Detail 15: one epoch, so that the training loss is always a loss on new labels. [train_reward.py:238]
-    batches = torch.randperm(len(rows), generator=torch.Generator().manual_seed(args.seed)).split(args.batch_size)
-    for step in (progress := tqdm(range(len(batches)), desc="reward", disable=rank > 0)):
-        # Detail 16: the learning rate falls in a line toward zero, with no warm-up. [train_reward.py:249]
-        lr, mine = args.lr * (1 - step / len(batches)), batches[step][rank::world_size]
-        loss = backward_loss(parallel_model, rows[mine], best[mine], args.micro_batch_size, accelerator).item()
+    # Detail 15: there is one epoch, so every loss is measured on labels that are new to the model.
+    # See OpenAI's train_reward.py:238.
+    num_train = args.labels.num_train
+    shared_seed = torch.Generator().manual_seed(args.seed)  # All processes shuffle alike.
+    batches = torch.randperm(num_train, generator=shared_seed).split(args.batch_size)
+    start_time = time.time()
+    progress = tqdm(batches, "reward", disable=not accelerator.is_main_process)
+    for step, batch in enumerate(progress):
+        # Detail 16: the learning rate falls in a line toward zero, with no warm-up.
+        # See OpenAI's train_reward.py:249.
+        lr = args.lr * (1 - step / len(batches))
+        share = batch[accelerator.process_index :: accelerator.num_processes]
+        loss = backward_loss(synced_model, labels[share], best[share], args.micro_batch_size)
+        check_finite([loss], f"in step {step}")
         adam_step(optimizer, lr, step + 1)
-        if accelerator.is_main_process:  # `error` is the original's second name for the loss
-            scale = {"gain": model.gain.item(), "bias": model.bias.item()}
-            log(folder, step, {"loss": loss, "error": loss, "lr": lr, **scale})
+
+        stats = {
+            "loss": loss,
+            "error": loss,  # The original logs the loss under this name too.
+            "lr": lr,
+            "gain": model.gain.item(),
+            "bias": model.bias.item(),
+            "elapsed/time": time.time() - start_time,
+        }
+        # After the last step, test the model on the labels that it has not trained on.
+        if step == len(batches) - 1 and len(labels) > num_train:
+            correct = accuracy(model, labels[num_train:], best[num_train:], args.micro_batch_size)
+            stats["test/accuracy"] = correct
+            accelerator.print(
+                f"\nAccuracy on {len(labels) - num_train} held-out labels: {correct:.1%}. "
+                f"Chance is {1 / labels.shape[1]:.1%}."
+            )
+        if accelerator.is_main_process:
+            log(folder, step, stats)
             progress.set_postfix(loss=loss)
 
-    # 3. Hand PPO a reward on which the base model scores 0 +- 1: the stock classifier's logit, plus `score_offset`.
+    # 3. Hand PPO a reward on which the base model's responses have mean 0 and deviation 1.
     if args.normalize_samples:
         normalize(model, sample_episodes(lm, stream, tokenizer, args), accelerator)
+        check_scale(model, "after the last step")
+    check_finite(model.parameters(), "in the last step")
     if accelerator.is_main_process:
-        classifier.score.weight.data *= model.gain.item()
-        entries = {"score_offset": model.bias.item(), "label_dataset": args.label_dataset, "pad_token_id": None}
-        classifier.config.update({"format_version": 1, **entries})
-        classifier.save_pretrained(folder / "model")
-        tokenizer.save_pretrained(folder / "model")
+        save_reward_model(model, classifier, tokenizer, args.label_dataset, folder / "model")
         wandb.finish()
     return folder / "model"
 

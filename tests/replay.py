@@ -195,13 +195,15 @@ def replay_small(case, folder):
             case.check_stats("normalisation", scaling, {name: case.rollouts[u][name] for name in scaling})
             continue
         numbers = {name: getattr(seen["collect_rollout"][u], name) for name in ("logprobs", "ref_logprobs", "values")}
-        for name, x in (numbers | {"scores": seen["score_responses"][u], "rewards": seen["shape_rewards"][u]}).items():
+        for name, x in (
+            numbers | {"scores": seen["score_responses"][u][0], "rewards": seen["shape_rewards"][u]}
+        ).items():
             case.check(f"update {u} {name}", x, mine[name], "outputs")
         truncated = seen["truncate_responses"][u][0]
         case.check("truncated", truncated.masked_fill(truncated < 0, case.padding), mine["postprocessed_responses"])
         for name, expected in mine["minibatch_stats"].items():
             steps = seen["backward_loss"][u * len(expected) : (u + 1) * len(expected)]
-            case.check(name, [step[name.removeprefix("ppo/")].item() for step in steps], expected, "stats")
+            case.check(name, [step[name].item() for step in steps], expected, "stats")
 
 
 @torch.no_grad()

@@ -118,7 +118,7 @@ def test_small_queries(case, tmp_path, gpt2_tokenizer, monkeypatch):
     monkeypatch.setattr(torch, "randperm", lambda n, **_: torch.arange(n))
     for setting in case.json["settings"].values():
         names = ("query_length", "start_text", "end_text", "query_prefix", "query_suffix")
-        task = small_policy.Task(str(source), **{name: setting[name] for name in names})
+        task = small_policy.Task(str(source), shuffle=False, **{name: setting[name] for name in names})
         expected = [real_tokens(filter(None, setting[name]), case.padding) for name in ("queries", "contexts")]
         stream = small_policy.query_stream(task, gpt2_tokenizer)
         for _ in range(2):  # the stream repeats
@@ -138,7 +138,7 @@ def test_small_queries(case, tmp_path, gpt2_tokenizer, monkeypatch):
 @torch.no_grad()
 def test_small_real_model(case, monkeypatch):
     runs.connect()
-    lm, _ = small_policy.load_model(AutoModelForCausalLM, case.json["model"], small_policy.Task())
+    lm = small_policy.load_model(AutoModelForCausalLM, case.json["model"])
     contexts = small_policy.pad_left(real_tokens(case.json["queries"], case.padding))
     responses, temperature = torch.tensor(case.json["responses"], device=lm.device), case.json["temperature"]
     logprobs, entropies, _ = small_policy.Policy(lm, temperature)(contexts, responses)

@@ -62,8 +62,6 @@ def outcome(name: str, function: Any, args: list[Any], options: dict[str, Any], 
     with torch.random.fork_rng():
         torch.manual_seed(0)
         result = function(*args, **options)
-    if name == "load_model":
-        return {"whether dropout is on": torch.tensor(any(module.training for module in result[0].modules()))}
     if name.endswith("__init__"):
         return starting_point(args[0])
     if name == "hidden_states" and isinstance(result, Tensor) and result.ndim == 3:  # those of padding may be anything
@@ -91,7 +89,7 @@ def gradients(results: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str
 
 
 def starting_point(model: nn.Module) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
+    found = {"whether dropout is on": torch.tensor(any(x.training for x in model.modules() if type(x) is nn.Dropout))}
     for key, x in model.named_parameters():
         found |= {
             f"whether {key} trains": torch.tensor(x.requires_grad),

@@ -129,4 +129,5 @@ class Replay:
         saved, gain = GPT2ForSequenceClassification.from_pretrained(model), self.model.get_parameter("gain").cpu()
         heads = {"reward_gain": gain, "reward_bias": torch.tensor(saved.config.score_offset)}
         heads |= {"reward_head.weight": saved.score.weight / gain, "reward_head.bias": torch.zeros(1)}
+        saved.resize_token_embeddings(len(case.weights("final")["wte.weight"]))  # less the token for padding
         case.check_weights(saved.transformer.state_dict() | heads, noisy=("reward_head.bias", "ln_f.bias"))
