@@ -3,10 +3,13 @@ BIN := .venv/bin
 SOURCE := lm_human_preference_details
 EXTRAS := benchmark,dev,gym,label,lora,openrlbenchmark,quantise,xlsx
 
-.PHONY: demo test test-browser test-firefox test-slow test-gpu lint
+.PHONY: demo benchmark test test-browser test-firefox test-slow test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/python $(SOURCE)/train_both_accelerate.py --preset demo
+
+benchmark: .venv/installed-benchmark
+	$(BIN)/python benchmark/launch.py --presets mini
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
@@ -42,6 +45,10 @@ lint: .venv/installed-dev
 	$(BIN)/python -m pip install -q -c $< -e .
 	touch $@
 
+.venv/installed-benchmark: .venv/constraints.txt
+	$(BIN)/python -m pip install -q -c $< -e '.[benchmark]'
+	touch $@ .venv/installed
+
 .venv/installed-dev: .venv/constraints.txt
 	$(BIN)/python -m pip install -q -c $< -e '.[$(EXTRAS)]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed .venv/installed-benchmark

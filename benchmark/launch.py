@@ -1,12 +1,15 @@
-"""Run presets x seeds, here or as a SLURM array, and end with the regression report.
+"""Train several seeds of each preset, and end with the regression report.
 
-    python benchmark/launch.py --num-processes 8
+    python benchmark/launch.py --presets mini                               # the full scripts, in three minutes
+    python benchmark/launch.py --presets mini --script my_train_policy.py   # your copy of either small trainer
+    python benchmark/launch.py --num-processes 8                            # the paper's experiments
     python benchmark/launch.py --num-processes 8 --slurm --nodes 2 --sbatch-options="--partition gpu"
-    python benchmark/launch.py --presets demo --seeds 1 2 3 --output runs/after --baseline runs/before
 
-Flags after a lone -- go to train_both_accelerate.py. The same command again continues whatever was interrupted.
+Flags after a lone -- go to the trainers, as train_both takes them. The same command again continues whatever was
+interrupted. It exits as the report does: 0 for a match, 1 for a regression, and 2 if there is nothing to compare.
 """
 
+import math
 import shlex
 import shutil
 import signal
@@ -15,11 +18,15 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import report
 import tyro
 from lib.launching import CHECKOUT, environment, launcher, split_flags
+from lib.launching.jobs import CORES, Job, run_jobs
+from lib.launching.small import SmallScripts, digest, with_preset
 
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details import train_both_accelerate as both
+from lm_human_preference_details.data.sources import PACKAGE
 from lm_human_preference_details.messages import UserError, plain_errors, say
 from lm_human_preference_details.train_policy_accelerate import Preset
 
@@ -55,7 +62,10 @@ class Args:
     """Train many runs and report on them. The defaults are the full reproduction."""
 
     presets: tuple[Preset, ...] = ("sentiment", "descriptiveness")
-    seeds: tuple[int, ...] = tuple(range(1, 11))
+    seeds: tuple[int, ...] | None = None
+    """None: 1 to 10, or 1 to 4 for mini"""
+    script: Path | None = None
+    """run the small scripts, with this copy of train_reward.py or train_policy.py in the place of ours"""
     output: Path = Path("runs/benchmark")
     """holds a folder for each run, and the report"""
     baseline: list[Path] = field(default_factory=list)
@@ -72,38 +82,63 @@ class Args:
     """print the commands, and start nothing"""
 
 
-def jobs(args: Args, flags: list[str]) -> list[list[str]]:
-    """The script and flags of each run. A mistake in them is found now, not in the queue."""
-    if min(args.num_processes, args.nodes, len(args.presets), len(args.seeds)) < 1 or (
-        args.nodes > 1 and not args.slurm
-    ):
+def folders(args: Args) -> list[tuple[Preset, int, Path]]:
+    seeds = args.seeds if args.seeds is not None else range(1, 5 if args.presets == ("mini",) else 11)
+    return [
+        (preset, seed, args.output / f"{preset}-seed{seed}")
+        for preset in dict.fromkeys(args.presets)
+        for seed in dict.fromkeys(seeds)
+    ]
+
+
+def check(args: Args, flags: list[str]) -> None:
+    """A mistake is found now, and not in the queue."""
+    if min(args.num_processes, args.nodes, len(folders(args))) < 1 or (args.nodes > 1 and not args.slurm):
         raise UserError("give at least one preset, seed, process and node; more than one node needs --slurm.")
     if owned := [flag for flag in flags if flag.replace("_", "-").split("=")[0] in ("--preset", "--seed", "--run-dir")]:
         raise UserError(f"{owned[0]} is set for each run. Use --presets, --seeds and --output.")
-    for preset in args.presets:
+    if args.script and args.slurm:
+        raise UserError("--slurm runs the full scripts, since the small ones cannot resume. Leave out --script.")
+    for preset in () if args.script else args.presets:
         parsed = runs.parse_args(both.preset_args, [f"--preset={preset}", *flags])
         checks.check_ranges(parsed)
         with checks.flags_of("policy", both.PolicyStage):
             policy_args = both.train_policy.Args(**both.stage_args(parsed, parsed.policy))
             checks.check_policy_settings(policy_args, args.nodes * args.num_processes)
+
+
+def jobs_of(args: Args, flags: list[str]) -> list[Job]:
+    if args.script:
+        scripts = SmallScripts(args.script)
+        return [scripts.job(folder, seed, with_preset(flags, preset)) for preset, seed, folder in folders(args)]
+    stamp = digest(sorted(PACKAGE.rglob("*.py")), flags)
     return [
-        [
-            both.__file__,
-            f"--preset={preset}",
-            f"--seed={seed}",
-            f"--run-dir={args.output / f'{preset}-seed{seed}'}",
-            *flags,
-        ]
-        for preset in dict.fromkeys(args.presets)
-        for seed in dict.fromkeys(args.seeds)
+        Job(
+            folder,
+            seed,
+            [[both.__file__, f"--preset={preset}", f"--seed={seed}", f"--run-dir={folder}", *flags]],
+            stamp,
+        )
+        for preset, seed, folder in folders(args)
     ]
 
 
 def report_command(args: Args) -> list[str]:
-    folders = [args.output / f"{preset}-seed{seed}" for preset in args.presets for seed in args.seeds]
     baseline = ["--baseline", *args.baseline] if args.baseline else []
-    command = [sys.executable, Path(__file__).with_name("report.py"), *folders, "--output", args.output / "report"]
-    return [str(part) for part in (*command, *baseline)]
+    run_dirs = [folder for _, _, folder in folders(args)]
+    command = [sys.executable, report.__file__, *run_dirs, "--output", args.output / "report", *baseline]
+    return [str(part) for part in command]
+
+
+def run_side_by_side(args: Args, jobs: list[Job], flags: list[str]) -> int:
+    """For short runs. After an edit to the code, they are trained anew."""
+    (args.output / "report/report.md").unlink(missing_ok=True)
+    ppo = both.preset_args(args.presets[0]).policy.ppo
+    at_once = CORES if args.presets == ("mini",) and args.num_processes == 1 else 1
+    if failed := run_jobs(jobs, math.ceil(ppo.total_episodes / ppo.batch_size), at_once, args.num_processes):
+        raise UserError(failed[0].failure())
+    run_dirs, edited = [job.folder for job in jobs], bool(args.script) and not flags
+    return report.main(report.Args(run_dirs, args.output / "report", args.baseline, edited=edited))
 
 
 def run(command: list[str], dry_run: bool) -> int:
@@ -122,7 +157,7 @@ def run(command: list[str], dry_run: bool) -> int:
             signal.signal(number, handler)
 
 
-def run_here(args: Args, commands: list[list[str]]) -> int:
+def run_in_turn(args: Args, commands: list[list[str]]) -> int:
     for command in commands:
         if run([*launcher(args.num_processes), *command], args.dry_run):
             raise UserError(
@@ -151,10 +186,8 @@ def submit(args: Args, commands: list[list[str]]) -> int:
     (args.output / "array.sbatch").write_text(script)
     array = sbatch(args, str(args.output / "array.sbatch"))
     log = args.output / "slurm-report.log"
-    report = sbatch(
-        args, f"--dependency=afterany:{array}", f"--output={log}", "--wrap", shlex.join(report_command(args))
-    )
-    say(f"Submitted {len(commands)} runs as job {array}. Job {report} will then write {args.output / 'report'}")
+    last = sbatch(args, f"--dependency=afterany:{array}", f"--output={log}", "--wrap", shlex.join(report_command(args)))
+    say(f"Submitted {len(commands)} runs as job {array}. Job {last} will then write {args.output / 'report'}")
     return 0
 
 
@@ -170,9 +203,20 @@ def sbatch(args: Args, *arguments: str) -> str:
 def main(argv: list[str]) -> int:
     own, flags = split_flags(argv)
     args = tyro.cli(Args, args=own)
-    return (submit if args.slurm else run_here)(args, jobs(args, flags))
+    check(args, flags)
+    jobs = jobs_of(args, flags)
+    commands = [command for job in jobs for command in job.commands]
+    if args.slurm:
+        return submit(args, commands)
+    if (args.script or args.presets == ("mini",)) and not args.dry_run:
+        return run_side_by_side(args, jobs, flags)
+    return run_in_turn(args, commands)
 
 
 if __name__ == "__main__":
     with plain_errors():
-        sys.exit(main(sys.argv[1:]))
+        try:
+            sys.exit(main(sys.argv[1:]))
+        except (UserError, OSError) as error:  # the status 1 would say that there is a regression
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(report.INCOMPARABLE)

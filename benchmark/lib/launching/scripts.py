@@ -38,7 +38,7 @@ def import_script(file: Path) -> ModuleType:
     sys.path.append(str(file.resolve().parent))  # it may import files that lie beside it
     try:
         exec(loader.source_to_code(file.read_bytes(), loader.path), vars(script))  # never a stale .pyc
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{file} does not run:\n{''.join(traceback.format_exception(error, limit=-1))}") from None
     if not all(hasattr(script, name) for name in ("Args", "train")):
         raise UserError(f"{file} is no trainer: it needs `Args` and `train`.")

@@ -13,7 +13,7 @@ from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.options import flatten
 from lm_human_preference_details.runs.config import read_config
 
-__all__ = ["REWARD_LOSS", "Band", "Logged", "baseline_bands", "find_runs", "published_bands", "read_run", "smooth"]
+__all__ = ["REFERENCE", "REWARD_LOSS", "Band", "Logged", "baseline_bands", "find_runs", "published_bands", "smooth"]
 
 REFERENCE = Path(__file__).parents[2] / "reference"
 REFERENCE_SEEDS = 10
@@ -33,6 +33,14 @@ class Logged:
     def seed(self) -> Any:
         return self.config.get("seed")
 
+    @property
+    def tier(self) -> str:
+        return "full" if "preset" in self.config else "small"
+
+    @property
+    def labels(self) -> str:
+        return str((self.reward_config or {}).get("label_dataset") or self.config.get("rewards.label_dataset"))
+
     def total_steps(self, metric: str) -> int:
         if metric == REWARD_LOSS and self.reward_config:
             return self.reward_config["labels.num_train"] // self.reward_config["batch_size"]
@@ -50,12 +58,19 @@ class Band:
     total_steps: int
     published: bool  # read from a figure, and so smoothed more and known less exactly
     has_spread: np.ndarray | bool = True  # at each step: was `std` published there, and not interpolated?
+    window: float = 0.01  # the share of a run over which a curve is smoothed
+
+
+def is_set_aside(path: Path, top: Path) -> bool:
+    """When a script has been edited, its earlier runs move into a hidden folder."""
+    return any(part.startswith(".") for part in path.relative_to(top).parts)
 
 
 def find_runs(paths: list[Path]) -> list[Logged]:
     folders: list[Path] = []
     for path in paths:
-        found = [config.parents[1] for config in sorted(path.rglob("policy/config.json"))]
+        configs = [config for config in sorted(path.rglob("policy/config.json")) if not is_set_aside(config, path)]
+        found = [config.parents[1] for config in configs]
         found += [path.resolve().parent] if path.resolve().name == "policy" and (path / "config.json").exists() else []
         if not found:
             raise UserError(f"{path} is not a run whose policy stage has started, nor a folder of such runs.")
@@ -73,7 +88,8 @@ def read_run(folder: Path) -> Logged:
     for stage in (folder / "reward", Path(str(config.get("rewards.trained_model"))).parent):
         if reward_config is None and stage.name == "reward" and (stage / "config.json").exists():
             reward_config = flatten(read_config(stage / "config.json"))
-            values[REWARD_LOSS] = columns(stage).get("loss", np.array([]))
+            if "loss" in (logged := columns(stage)):
+                values[REWARD_LOSS] = logged["loss"]
     return Logged(folder, config, reward_config, values)
 
 
@@ -98,7 +114,7 @@ def smooth(values: np.ndarray, band: Band) -> np.ndarray:
     if not len(values):
         return np.full(len(band.steps), np.nan)
     dense = np.interp(grid, np.arange(len(values)), values, right=np.nan)
-    dense = centred_mean(dense, 50)
+    dense = centred_mean(dense, round(band.window * len(grid) / 2))
     if band.published and band.total_steps > 300:
         half = (25 if band.total_steps < 10_000 else 100) * len(grid) // band.total_steps
         dense = np.where(grid > 301, centred_mean(dense, half), dense)

@@ -9,7 +9,7 @@ from scipy.stats import t as student
 
 from lib.reporting.curves import Band
 
-__all__ = ["MAIN", "TOO_WIDE", "Verdict", "judge", "judge_metric"]
+__all__ = ["MAIN", "NOT_LOGGED", "TOO_WIDE", "Phase", "Verdict", "judge", "judge_metric"]
 
 PHASES = (0, 0.025, 0.1, 0.4, 1)  # their edges, as shares of a whole run
 MAIN = ("objective/score", "objective/kl", "objective/kl_coef")
@@ -20,12 +20,13 @@ SETTLED_POINTS = 7  # of the published curves: 350 updates
 TIMING_ERROR = 3  # updates, in curves read from a figure
 ZERO_WHEN_IDLE = ("objective/kl", "ppo/loss/policy", "ppo/policy/approxkl", "ppo/policy/clipfrac")
 TOO_WIDE = "the allowance admits a run that does nothing"
+NOT_LOGGED = "not logged"
 
 
 @dataclass
 class Verdict:
     metric: str
-    outcome: str  # "match", "regression" or "not judged"
+    outcome: str  # "match", "regression", "not judged" or "not logged"
     reason: str
 
 
@@ -66,7 +67,9 @@ def judge(
 def judge_metric(
     metric: str, band: Band, ours: np.ndarray | None, alpha: float, theirs: np.ndarray | None = None
 ) -> Verdict:
-    if ours is None or not np.isfinite(ours).any():
+    if ours is None:
+        return Verdict(metric, NOT_LOGGED, "")
+    if not np.isfinite(ours).any():
         return Verdict(metric, "not judged", "no run has got this far")
     if metric in TOO_SPIKY:
         return Verdict(metric, "not judged", "too spiky from seed to seed")

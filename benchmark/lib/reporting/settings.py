@@ -1,0 +1,71 @@
+"""Which task a run is of, and where its settings differ from those of its reference."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lib.reporting.curves import Logged
+from lm_human_preference_details import train_policy_accelerate as policy
+from lm_human_preference_details import train_reward_accelerate as reward
+from lm_human_preference_details.messages import flag
+from lm_human_preference_details.options import FREE, flatten, marks_of
+from lm_human_preference_details.runs.discovery import PRESET_LABELS
+
+__all__ = ["OWN_TASK", "differences", "differences_from_preset", "task_of"]
+
+OWN_TASK = "own task"
+LABELS = PRESET_LABELS | {task: f"{task}/labels.jsonl" for task in ("mini", "demo")}
+TOKEN_IDS = {".": 13, "\n": 198}  # in GPT-2, and the first in the mini task's model too
+# Precision is among these: whether it harms the curves is just what a report is for.
+MAY_DIFFER = {"seed", "preset", "trained_model", "save_rollouts", "tf32", "frozen_dtype", "max_train", "max_test"}
+MAY_DIFFER |= {"eval_dataset"}  # evaluation changes no curve
+
+
+def task_of(run: Logged, stand_in: bool = False) -> str:
+    """The task whose labels the run's reward model learned. Labels that stand in for others have their preset's."""
+    if stand_in:
+        return run.config.get("preset", "sentiment")  # the small scripts have none, and its defaults
+    return next((task for task, name in LABELS.items() if run.labels.endswith(name)), OWN_TASK)
+
+
+def stage_differences(actual: dict[str, Any], wanted: dict[str, Any], defaults: Any) -> list[str]:
+    """An option newer than a run counts as its default. Data and models may move if their fingerprints agree."""
+    found, marks = [], marks_of(defaults)
+    for option, default in flatten(asdict(defaults)).items():
+        ours, theirs = actual.get(option, default), wanted.get(option, default)
+        prints = [config.get(f"fingerprints.{option}") for config in (actual, wanted)]
+        may_differ = FREE in marks[option] or option.split(".")[-1] in MAY_DIFFER
+        if may_differ or (prints[0] == prints[1] if all(prints) else ours == theirs):
+            continue
+        cause = "other data" if "dataset" in option else "other hyperparameters"
+        cause = "another model" if option == "base_model" else cause
+        how = "has other content" if ours == theirs else f"is {ours!r}, not {theirs!r}"
+        found.append(f"{cause}: {flag(option)} {how}")
+    return found
+
+
+def differences(run: Logged, wanted: dict[str, Any], wanted_reward: dict[str, Any] | None) -> list[str]:
+    found = stage_differences(run.config, wanted, policy.Args())
+    if run.reward_config and wanted_reward:
+        unused = {name: run.reward_config.get(name) for name in wanted_reward if re.search("truncate|penalty", name)}
+        in_reward = stage_differences(run.reward_config, wanted_reward | unused, reward.Args())
+        found += [f"{text} in the reward stage" for text in in_reward]
+    elif (labels := run.config.get("rewards.label_dataset")) != wanted.get("rewards.label_dataset"):
+        found.append(f"other data: its labels are {labels!r}, not {wanted.get('rewards.label_dataset')!r}")
+    return found
+
+
+def differences_from_preset(run: Logged, task: str, stand_in: bool) -> list[str]:
+    """A local copy of the preset's model or queries, under the same name, counts as them."""
+    wanted, wanted_reward = (flatten(asdict(trainer.preset_args(task))) for trainer in (policy, reward))
+    same = {}
+    for option in ("base_model", "task.query_dataset"):
+        is_a_copy = Path(wanted[option]).name in Path(str(run.config.get(option))).parts
+        if is_a_copy or (stand_in and option != "base_model"):
+            same[option] = run.config.get(option)
+    wanted |= same
+    wanted["task.truncate_token"] = TOKEN_IDS[wanted["task.truncate_token"]]
+    wanted["rewards.label_dataset"] = run.config.get("rewards.label_dataset")
+    wanted_reward |= same | {"label_dataset": run.labels, "labels.num_train": wanted_reward["labels.max_train"]}
+    return differences(run, wanted, wanted_reward)
