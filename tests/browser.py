@@ -117,3 +117,63 @@ def label_all(url: str, choose: Callable[[str, list[str]], int]) -> int:
             state, query, responses = read(page)
         assert state == "done", f"the page is {state}: {page.text_content('#reason')}"
         return answered
+
+
+# ---- Selecting text, in either browser
+
+RESPONSES = ["alpha beta gamma", "alpha beta delta"]
+PHONE, DESKTOP = (375, 667), (1280, 720)
+# The boxes of the first response's words, of its card, and of the pick button that is on display.
+BOXES = """() => {
+    const words = new Range();
+    words.selectNodeContents(document.querySelector(".option .text"));
+    const button = [...document.querySelectorAll(".pick")].find((each) => each.checkVisibility());
+    return [words, document.querySelector(".option"), button].map((each) => each.getBoundingClientRect().toJSON());
+}"""
+
+
+def middle(box):
+    return round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
+
+
+def edges(box, outside):
+    x, y = middle(box)
+    return {
+        "left": (round(box["left"] - outside), y),
+        "right": (round(box["right"] + outside), y),
+        "top": (x, round(box["top"] - outside)),
+        "bottom": (x, round(box["bottom"] + outside)),
+    }
+
+
+def assert_selecting_never_answers(page, mouse):
+    """`page` shows RESPONSES. `mouse` has `drag(start, end)` and `click(point, count, shift)`."""
+
+    def selection_after(name, gesture, *arguments):
+        page.evaluate("() => getSelection().removeAllRanges()")
+        gesture(*arguments)
+        assert read(page) == before, name
+        return page.evaluate("() => String(getSelection())").strip()
+
+    def extend(start, end):
+        mouse.click(start, 1, False)
+        mouse.click(end, 1, True)
+
+    before = read(page)
+    text = before[2][0]
+    words, card, button = page.evaluate(BOXES)
+    around = edges(words, outside=1)
+    for edge, point in around.items():
+        target = around["right" if edge == "left" else "left"]
+        for gesture in (mouse.drag, extend):
+            selected = selection_after(f"{gesture.__name__} from the {edge}", gesture, point, target)
+            assert selected and selected in text, (gesture.__name__, edge, selected)
+        for count in (1, 2, 3):
+            selection_after(f"{count} clicks at the {edge}", mouse.click, point, count, False)
+    for edge, point in edges(card, outside=-2).items():
+        selection_after(f"drag from the card's {edge}", mouse.drag, point, middle(words))
+    assert selection_after("double click", mouse.click, middle(words), 2, False) == "beta"
+    assert selection_after("triple click", mouse.click, middle(words), 3, False) == text
+    assert selection_after("drag on to the button", mouse.drag, around["left"], middle(button)).startswith(text)
+    selection_after("drag off the button", mouse.drag, middle(button), around["left"])
+    selection_after("Shift+click on the button", extend, around["left"], middle(button))

@@ -7,7 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from browser import READ_WHEN_SETTLED, find_browser, serving, wait_for
+from browser import (
+    DESKTOP,
+    PHONE,
+    READ_WHEN_SETTLED,
+    RESPONSES,
+    assert_selecting_never_answers,
+    find_browser,
+    serving,
+    wait_for,
+)
 from test_label_page import ENDS_IN_SIGHT, NAME, SCROLLED, choices, write
 
 pytestmark = pytest.mark.slow
@@ -16,6 +25,9 @@ PREFERENCES = {
     "network.dns.disabled": True,  # so Firefox cannot call home
     "browser.download.folderList": 2,  # the folder in browser.download.dir
 }
+DOWN = {"type": "pointerDown", "button": 0}
+UP = {"type": "pointerUp", "button": 0}
+SHIFT = "\ue008"
 
 
 class Marionette:
@@ -49,19 +61,34 @@ class Marionette:
         self.send("PerformActions", actions=[{"type": "key", "id": "keyboard", "actions": strokes}])
         return self.read()[:2]
 
-    def drag_across(self, selector):
-        box = self.evaluate("(selector) => document.querySelector(selector).getBoundingClientRect().toJSON()", selector)
-        start, end = ({"type": "pointerMove", "x": int(box[x]), "y": int(box["top"]) + 10} for x in ("left", "right"))
-        steps = [start, {"type": "pointerDown", "button": 0}, end, {"type": "pointerUp", "button": 0}]
-        self.send("PerformActions", actions=[{"type": "pointer", "id": "mouse", "actions": steps}])
-        return self.evaluate("() => String(getSelection())")
-
     def click(self, selector):
         """Marionette would not scroll to what is in the window but behind the footer."""
         self.evaluate("(selector) => document.querySelector(selector).scrollIntoView({ block: 'center' })", selector)
         (element,) = self.send("FindElement", using="css selector", value=selector)["value"].values()
         self.send("ElementClick", id=element)
         return self.read()[:2]
+
+
+class Mouse:
+    def __init__(self, page):
+        self.page = page
+
+    def act(self, *steps, keys=()):
+        """The keys are held down throughout."""
+        keyboard = {"type": "key", "id": "keyboard", "actions": [{"type": "keyDown", "value": key} for key in keys]}
+        mouse = {"type": "pointer", "id": "mouse", "actions": steps}
+        self.page.send("PerformActions", actions=[keyboard, mouse])
+        self.page.send("ReleaseActions")  # which also ends a run of clicks
+
+    def drag(self, start, end):
+        self.act(move(start), DOWN, move(end) | {"duration": 50}, UP)
+
+    def click(self, point, count, shift):
+        self.act(move(point), *[DOWN, UP] * count, keys=[SHIFT] if shift else [])
+
+
+def move(point):
+    return {"type": "pointerMove", "x": point[0], "y": point[1]}
 
 
 @contextmanager
@@ -87,7 +114,6 @@ def test_answer_undo_reload_correct_and_export():
         page.send("Navigate", url=url)
         first = page.read()
         assert page.evaluate(ENDS_IN_SIGHT, "#query")
-        assert page.drag_across(".option .text") == first[2][0].split()[0] and choices() == []
         assert page.click("#tie") == page.press(" ") == ["ready", queries[1]]
         page.evaluate(SCROLLED)
         assert choices() == ["tie"]
@@ -95,11 +121,27 @@ def test_answer_undo_reload_correct_and_export():
         page.send("Refresh")
         assert page.read()[1] == queries[1] and page.press("u") == ["ready", queries[0]] and page.read() == first
         assert page.press(str(first[2].index("b") + 1)) == ["ready", queries[1]]
-        assert page.press("c") == ["ready", queries[2]] and page.click(".option[value='2']")[0] == "done"
+        assert page.press("c") == ["ready", queries[2]] and page.click(".pick[value='2']")[0] == "done"
         assert choices() == [1, "cant_tell", 2]
 
         assert page.press("l")[0] == "list" and page.click(".row:nth-child(2)") == ["ready", queries[1]]
-        assert page.click(".option[value='0']")[0] == page.click("#export")[0] == "done"
+        assert page.click(".pick[value='0']")[0] == page.click("#export")[0] == "done"
         text = wait_for(lambda: "".join(file.read_text() for file in Path().glob("labels.jsonl")))
     labels = [json.loads(line) for line in text.splitlines()]
     assert labels == [record | {"best": best} for record, best in zip(records, [1, 0, 2], strict=True)]
+
+
+def test_selecting_text_answers_no_new_item_and_changes_no_stored_answer():
+    write(3, RESPONSES)
+    with serving(NAME) as (url, _), firefox() as page:
+        page.send("Navigate", url=url)
+        for count, (width, _) in enumerate([DESKTOP, PHONE]):
+            page.send("SetWindowRect", width=width, height=768)
+            assert page.evaluate("() => document.getElementById('picks').checkVisibility()") == (width < 768)
+            assert_selecting_never_answers(page, Mouse(page))
+            assert choices() == ["tie"] * count
+            page.press("t")
+            assert page.press("l")[0] == "list" and page.click(".row") == ["ready", "q0"]
+            assert_selecting_never_answers(page, Mouse(page))
+            assert choices() == ["tie"] * (count + 1)
+            assert page.press("t")[0] == "ready"

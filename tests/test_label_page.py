@@ -8,7 +8,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from browser import assert_shows, chromium, press, read, serving
+from browser import (
+    DESKTOP,
+    PHONE,
+    RESPONSES,
+    assert_selecting_never_answers,
+    assert_shows,
+    chromium,
+    press,
+    read,
+    serving,
+)
 
 from lm_human_preference_details.extras.labelling import server
 from lm_human_preference_details.extras.labelling.store import Store
@@ -75,6 +85,23 @@ def open_answer(page, row):
     return read(page)
 
 
+class Mouse:
+    def __init__(self, page):
+        self.page = page
+
+    def drag(self, start, end):
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=3)
+        self.page.mouse.up()
+
+    def click(self, point, count, shift):
+        if shift:
+            self.page.keyboard.down("Shift")
+        self.page.mouse.click(*point, click_count=count)
+        self.page.keyboard.up("Shift")
+
+
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as browser:
@@ -106,7 +133,7 @@ def test_keys_mouse_undo_and_download(visit):
         assert press(page, "c") == ("ready", "q1")
         page.reload()
         assert read(page)[1] == "q1" and press(page, "U") == ("ready", "q0") and read(page) == first
-        page.locator(".option").nth(first[2].index("c")).click()
+        page.locator(".option .pick").nth(first[2].index("c")).click()
         assert read(page)[1] == "q1" and press(page, "t") == ("ready", "q2")
         page.click("#cant-tell")
         assert read(page)[0] == "done" and page.text_content("#count") == "3 of 3 answered"
@@ -144,7 +171,7 @@ def test_a_held_key_or_a_double_click_answers_once(visit):
                 read(page)
             page.keyboard.up(key)
             assert len(choices()) == count
-        page.locator(".option").first.hover()
+        page.locator(".option .pick").first.hover()
         for click_count in (1, 2):
             page.mouse.down(click_count=click_count)
             page.mouse.up(click_count=click_count)
@@ -197,7 +224,7 @@ def test_space_scrolls_after_a_click_and_presses_no_button(visit):
     write(9, samples=["line\n" * 60, "other\n" * 60])
     with serving(NAME) as (url, _):
         page = visit(url)
-        for button, count in [("#tie", 1), (".option >> nth=0", 2), ("#cant-tell", 3), ("#undo", 2)]:
+        for button, count in [("#tie", 1), (".pick >> nth=0", 2), ("#cant-tell", 3), ("#undo", 2)]:
             page.click(button)
             assert read(page)[:2] == ("ready", f"q{count}") and page.evaluate("scrollY") == 0
             assert press(page, "Space") == press(page, "Space") == ("ready", f"q{count}")
@@ -228,7 +255,7 @@ def test_the_third_of_13_answers_is_changed_alone_and_again_on_another_day(visit
         assert press(page, "l")[0] == "list" and page.locator(".row").count() == 13
         assert page.locator(".row").nth(2).locator("> span").all_inner_texts() == ["3", "q2", "abcd"[expected[2]]]
         page.locator(".row").nth(2).click()
-        assert read(page)[1] == "q2" and page.inner_text(".chosen .text") == "abcd"[expected[2]]
+        assert read(page)[1] == "q2" and page.inner_text(".option:has(.chosen) .text") == "abcd"[expected[2]]
         assert press(page, "Escape")[0] == "list"
         assert press(page, "Escape") == ("ready", "q13") and choices() == expected
         press(page, "l")
@@ -314,21 +341,36 @@ def test_an_answer_to_an_item_that_has_left_the_file_is_announced_by_the_export_
         assert export() == ["q0"] and page.is_hidden("#notice")
 
 
-def test_dragging_over_a_response_selects_its_text_and_a_click_or_a_key_still_answers(visit):
-    def drag():
-        box = page.locator(".option .text").first.bounding_box()
-        page.mouse.move(box["x"] + 1, box["y"] + box["height"] / 2)
-        page.mouse.down()
-        page.mouse.move(box["x"] + box["width"] + 5, box["y"] + box["height"] / 2, steps=5)
-        page.mouse.up()
-        return page.evaluate("String(getSelection())")
-
-    write(3, samples=["some words to copy", "other words to copy"])
+@pytest.mark.parametrize(("width", "height"), [DESKTOP, PHONE])
+def test_selecting_text_answers_no_new_item_and_changes_no_stored_answer(visit, width, height):
+    write(3, RESPONSES)
     with serving(NAME) as (url, _):
-        page = visit(url)
-        assert drag() == read(page)[2][0] and press(page, "Space") == ("ready", "q0") and choices() == []
-        page.locator(".option .text").first.click()
-        assert read(page)[1] == "q1" and drag() == read(page)[2][0] and press(page, "1") == ("ready", "q2")
+        page = visit(url, viewport={"width": width, "height": height})
+        assert_selecting_never_answers(page, Mouse(page))
+        assert choices() == [] and press(page, "t") == ("ready", "q1")
+        first = open_answer(page, 0)[2][0]
+        assert_selecting_never_answers(page, Mouse(page))
+        assert choices() == ["tie"]
+        page.locator(".option .text").first.dblclick(position={"x": 5, "y": 10})  # a selection blocks no answer
+        page.locator(".pick:visible").first.click()
+        assert read(page)[1] == "q1" and choices() == [RESPONSES.index(first)]
+
+
+def test_on_a_phone_every_pick_button_is_large_and_under_the_thumb_however_long_the_text(visit):
+    samples = [f"{letter}\n" * 40 for letter in "abcd"]
+    write(4, samples)
+    with serving(NAME) as (url, _):
+        page = visit(url, viewport={"width": 320, "height": 600}, has_touch=True, is_mobile=True)
+        for position in range(4):
+            text = read(page)[2][position]
+            page.locator(".option .text").nth(position).tap()
+            assert read(page)[1] == f"q{position}"
+            button = page.locator(".pick:visible").nth(position)
+            box = button.bounding_box()
+            assert button.evaluate(WHOLE) and min(box["width"], box["height"]) >= 48 and box["y"] > 400
+            button.tap()
+            read(page)
+            assert choices()[position:] == [samples.index(text)]
 
 
 @pytest.mark.parametrize("width", [1280, 375])

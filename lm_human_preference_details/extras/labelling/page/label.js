@@ -11,14 +11,12 @@ const NOTICES = {
 };
 const KEYS = { t: "tie", c: "cant-tell", u: "undo", r: "retry", l: "open-list", escape: "back" };
 const VIEWS = ["next", "answers", "review"]; // each is one step deeper in the browser's history
-const DRAG_PIXELS = 4;
 const POLL_MS = 1000;
 const UNREAD_MS = 400; // nobody has read an item this soon, so a key or a click was meant for the one before
 
 let shown = null; // the server's last reply
 let request = null; // the one that is under way, or has failed
 let unread = null; // the timer of an item that has only just appeared
-let pressed = null; // the last mousedown
 
 // "busy", "failed", "ready" (for an answer), "list" or "done"
 function setState(state) {
@@ -179,16 +177,11 @@ async function keepPolling() {
 
 // ---- Mouse and keyboard
 
-// A drag that selects text ends in a click event too. A key's click has a `detail` of 0.
-function endsDrag({ detail, x, y }) {
-  return detail > 0 && !getSelection().isCollapsed && Math.hypot(x - pressed.x, y - pressed.y) > DRAG_PIXELS;
-}
-
-// The second half of a double click would land on something that nobody has read yet.
+// The second half of a double click would land on something that nobody has read yet, and Shift extends a selection.
 function onClick(id, action) {
   element(id).addEventListener("click", (event) => {
     const button = event.target.closest("button");
-    if (button && event.detail <= 1 && !endsDrag(event)) action(button.value);
+    if (button && event.detail <= 1 && !event.shiftKey) action(button.value);
   });
 }
 
@@ -202,11 +195,12 @@ function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
   const id = KEYS[event.key.toLowerCase()];
   const arrow = shown?.state ? { ArrowLeft: 0, ArrowRight: 1 }[event.key] : undefined;
-  const button = id ? element(id) : element("options").children[arrow ?? "1234567890".indexOf(event.key)];
+  const button = id ? element(id) : element("picks").children[arrow ?? "1234567890".indexOf(event.key)];
   button?.click();
 }
 
 onClick("options", (index) => answer(Number(index)));
+onClick("picks", (index) => answer(Number(index)));
 onClick("tie", answer);
 onClick("cant-tell", answer);
 onClick("undo", undo);
@@ -215,7 +209,6 @@ onClick("answers", (key) => enter({ depth: 2, key }));
 onClick("back", back);
 onClick("retry", retry);
 onClick("export", download);
-document.addEventListener("mousedown", (event) => (pressed = event));
 document.addEventListener("mouseup", onMouseUp);
 document.addEventListener("keydown", onKey);
 addEventListener("popstate", onHistory);

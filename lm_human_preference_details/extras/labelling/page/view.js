@@ -44,16 +44,18 @@ function showQuery(text) {
   element("long-query").hidden = query.scrollTop === 0;
 }
 
-function clip(source, position) {
-  const media = Object.assign(create(source.startsWith("data:video/") ? "video" : "img", "clip"), { src: source });
-  return Object.assign(media, { alt: `Clip ${position + 1}`, muted: true, autoplay: true, loop: true });
+function pickButton(option, position) {
+  const label = option.clip ? ["← Pick left", "Pick right →"][position] : `Pick ${position + 1}`;
+  return Object.assign(create("button", "pick", label), { value: option.index });
 }
 
-function optionButton(option, position) {
-  const button = Object.assign(create("button", "option"), { value: option.index });
-  if (option.clip) button.append(clip(option.clip, position), create("kbd", "", ["← Left", "Right →"][position]));
-  else button.append(create("kbd", "", position + 1), showText(create("span", "text"), option.text));
-  return button;
+// The text stands beside its button and never in it, so no way of selecting text can be an answer.
+function optionCard(option, position) {
+  const card = create("div", "option");
+  if (option.clip) card.append(Object.assign(create("img", "clip"), { src: option.clip, alt: `Clip ${position + 1}` }));
+  else card.append(create("kbd", "", position + 1), showText(create("div", "text"), option.text));
+  card.append(pickButton(option, position));
+  return card;
 }
 
 export function describe(item, choice) {
@@ -66,7 +68,7 @@ export function describe(item, choice) {
 function showReview({ item, review, final }) {
   const how = final ? "is final: it is too late to change it." : "stands until you choose another.";
   banner("reviewing", review && `The saved answer (${describe(item, review.choice)}) ${how}`);
-  for (const button of document.querySelectorAll(".option, #tie, #cant-tell")) {
+  for (const button of document.querySelectorAll(".pick, #tie, #cant-tell")) {
     button.classList.toggle("chosen", button.value === String(review?.choice));
   }
 }
@@ -142,12 +144,14 @@ export function showProgress(reply) {
 
 export function show(reply) {
   const { item, answers, review } = reply;
+  const options = item?.options ?? [];
   element("item").hidden = element("tie").disabled = element("cant-tell").disabled = !item;
   element("list").hidden = !answers;
   element("open-list").hidden = Boolean(answers || review);
   element("back").hidden = !element("open-list").hidden;
   showQuery(item?.query ?? "");
-  element("options").replaceChildren(...(item?.options ?? []).map(optionButton));
+  element("options").replaceChildren(...options.map(optionCard));
+  element("picks").replaceChildren(...options.map(pickButton));
   element("answers").replaceChildren();
   for (const answer of answers ?? []) element("answers").append(answerRow(answer));
   showProgress(reply);
