@@ -151,6 +151,24 @@ def test_the_end_of_a_run_is_announced_while_the_list_is_open(page):
         assert page.text_content("#list-title") == "Answers: training has taken them all"
 
 
+@pytest.mark.parametrize("keys", ["", "l"], ids=["from the end screen", "from the list"])
+def test_a_finished_run_shows_no_error_once_its_server_has_gone(page, keys):
+    add_run(Path("run"), 1)
+    with serving("run") as (url, _):
+        page.goto(url)
+        read(page)
+        press(page, "t")
+        Path("run/gym/model").mkdir()
+        assert_shows(page, "#done", "The run has finished")
+        for key in keys:
+            press(page, key)
+    page.wait_for_event("requestfailed")
+    for button in [".row" if keys else "#open-list", "#undo", "#open-list"]:
+        page.click(button)
+        assert read(page)[0] == "done" and page.is_hidden("#failure") and page.is_hidden("#offline")
+        assert page.inner_text("#run-state") == "Finished" and "label.py" in page.inner_text("#notice")
+
+
 def test_undo_stays_within_the_run_that_is_shown(page):
     for name in "ab":
         add_run(Path("runs", name), 2)

@@ -124,6 +124,18 @@ def test_the_list_has_the_end_of_a_query_the_start_of_its_best_sample_and_retire
     assert lines == [(2, "ird", 2, " th"), (3, "ond", "tie", None), (None, "rst", 1, " fi")]
 
 
+@pytest.mark.parametrize("emoji", ["😀", "👩‍👩‍👧", "🇺🇦", "👍🏽", "1️⃣"])
+def test_the_list_cuts_no_emoji_in_half(emoji):
+    text = f"{emoji}{emoji}a{emoji} {emoji}"
+    store = Store("c.sqlite")
+    store.add(NAME, [Item("key", text, [text, text])])
+    give(store, 0)
+    for length in range(1, len(text) + 2):
+        (excerpt,) = store.excerpts(NAME, length)
+        assert text.endswith(excerpt.query) and text.startswith(excerpt.text)
+        assert set(excerpt.query.replace(emoji, "") + excerpt.text.replace(emoji, "")) <= set("a ")
+
+
 def test_loading_again_continues_and_keeps_equal_lines_apart():
     give(load("aab"), 0)
     assert load("aab").progress(NAME) == Progress(answered=1, total=3)

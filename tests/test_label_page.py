@@ -20,6 +20,7 @@ from browser import (
     serving,
 )
 
+from lm_human_preference_details.extras import label
 from lm_human_preference_details.extras.labelling import server
 from lm_human_preference_details.extras.labelling.store import Store
 
@@ -284,11 +285,80 @@ def test_undo_reverses_what_the_footer_names_be_it_a_correction_or_an_unchanged_
             press(page, key)
             assert page.inner_text("#saved") == said and choices() == [first, "cant_tell"]
             assert press(page, "u") == ("ready", "q2") and choices() == ["tie", "cant_tell"]
-            assert page.inner_text("#saved") == "Undone. Next to undo — Saved: can't tell"
+            assert (
+                page.inner_text("#saved") == "Undone. Item 1, “q0”, is back to a tie. Next to undo — Saved: can't tell"
+            )
         page.reload()
         assert read(page)[1] == "q2" and page.inner_text("#saved") == "Next to undo — Saved: can't tell"
         assert press(page, "u") == ("ready", "q1") and choices() == ["tie"]
         assert press(page, "u") == ("ready", "q0") and choices() == [] and page.is_disabled("#undo")
+
+
+def test_undoing_a_correction_names_the_answer_that_came_back_even_if_another_tab_gave_it(visit):
+    write(4)
+    with serving(NAME) as (url, _):
+        ann = visit(url)
+        for _ in range(2):
+            press(ann, "t")
+        bob = visit(url)
+        responses = open_answer(bob, 1)[2]
+        third = open_answer(ann, 1)[2][2]
+        press(ann, "3")
+        press(bob, "c")
+        press(bob, "u")
+        expected = f"Undone. Item 2, “q1”, is back to response {responses.index(third) + 1}, “{third}”."
+        assert bob.inner_text("#saved") == expected and choices() == ["tie", "abcd".index(third)]
+
+
+@pytest.mark.parametrize(("width", "height"), [DESKTOP, PHONE])
+def test_the_list_is_where_it_was_left_when_an_opened_answer_is_closed(visit, width, height):
+    write(150)
+    with serving(NAME) as (url, _):
+        store = Store("c.sqlite")
+        for item in label.read_items(Path(NAME))[1:]:
+            store.answer(NAME, item.key, "ann", "tie")
+        page = visit(url, viewport={"width": width, "height": height})
+        press(page, "l")
+        for number, close in [(120, "Escape"), (60, "back"), (90, "correct")]:
+            row = page.locator(".row").nth(number - 1)
+            row.evaluate("(row) => row.scrollIntoView({ block: 'center' })")
+            row.hover()
+            place = row.bounding_box()["y"]
+            row.click()
+            assert read(page)[1] == f"q{number}" and page.evaluate("scrollY") == 0
+            if close == "correct":
+                press(page, "c")
+                press(page, "l")
+            elif close == "back":
+                page.go_back()
+            else:
+                press(page, close)
+            page.wait_for_selector("[data-state=list]")
+            assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
+
+
+@pytest.mark.parametrize("emoji", ["😀", "👩‍👩‍👧", "🇺🇦"])
+def test_the_confirmation_cuts_no_emoji_in_half(visit, emoji):
+    write(1, ["x" * 59 + emoji * 2] * 2)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        press(page, "1")
+        assert page.inner_text("#saved") == f"Saved: response 1, “{'x' * 59}{emoji}”"
+
+
+def test_a_key_counts_by_its_place_on_a_cyrillic_layout_and_by_its_letter_on_a_latin_one(visit):
+    def strike(key, code):
+        keyboard.send("Input.dispatchKeyEvent", {"type": "keyDown", "key": key, "code": code})
+        return read(page)[:2]
+
+    write(3)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        keyboard = page.context.new_cdp_session(page)
+        assert strike("е", "KeyT") == ("ready", "q1") and strike("С", "KeyC") == ("ready", "q2")
+        assert choices() == ["tie", "cant_tell"] and strike("г", "KeyU") == ("ready", "q1")
+        assert strike("y", "KeyT") == ("ready", "q1") and strike("t", "KeyK") == ("ready", "q2")  # Dvorak
+        assert strike("д", "KeyL")[0] == "list" and choices() == ["tie", "tie"]
 
 
 def test_undo_says_that_it_cannot_once_another_tab_has_corrected_the_answer(visit):

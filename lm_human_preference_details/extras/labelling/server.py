@@ -176,6 +176,12 @@ def page_state(sets: Sets, run: str | None, labeller: str) -> Reply:
     return progress_state(sets, run, labeller) | {"item": shuffled(item, labeller) if item else None}
 
 
+def review_state(store: Store, name: str, body: ItemRequest) -> Reply:
+    """An item with its number and the answer that it has. Looking at it changes nothing."""
+    (item,) = store.items(name, [body.key])
+    return {"item": shuffled(item, body.labeller), "review": asdict(store.standing(name, body.key))}
+
+
 def is_final(store: Store, name: str) -> bool:
     return name == CLIPS and read_status(store).final
 
@@ -249,7 +255,9 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
         """The page's Undo. /api/undo is for programs that do not name their actions."""
         run, store, name = pick(sets := find_sets(), run)
         outcome = "too_late" if is_final(store, name) else store.revert(name, body.key, body.labeller, body.action)
-        return page_state(sets, run, body.labeller) | {"outcome": outcome}
+        was_a_correction = outcome == "saved" and store.standing(name, body.key).choice is not None
+        restored = review_state(store, name, body) if was_a_correction else None
+        return page_state(sets, run, body.labeller) | {"outcome": outcome, "restored": restored}
 
 
 def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
@@ -265,11 +273,8 @@ def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
 
     @app.post("/api/review")
     def review(body: ItemRequest, run: str | None = None) -> Reply:
-        """An item with the answer that it has. Looking at it changes nothing."""
         run, store, name = pick(sets := find_sets(), run)
-        item = shuffled(store.items(name, [body.key])[0], body.labeller)
-        choice = next((answer.choice for answer in store.answers(name) if answer.key == body.key), None)
-        return progress_state(sets, run, body.labeller) | {"item": item, "review": {"choice": choice}}
+        return progress_state(sets, run, body.labeller) | review_state(store, name, body)
 
     @app.get("/api/export")
     def download(run: str | None = None) -> Response:

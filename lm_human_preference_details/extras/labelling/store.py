@@ -5,6 +5,7 @@ wrote is on disk when it returns. docs/labelling.md describes the format.
 """
 
 import json
+import re
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -70,6 +71,7 @@ CREATE TABLE leases (
 CREATE INDEX leases_of_item ON leases (item_id)
 """
 ITEMS_WITH_ANSWERS = "items LEFT JOIN answers ON answers.item_id = items.id AND withdrawn IS NULL"
+PLACE_TO_CUT = re.compile(r"[\w\s]")  # before a letter, a digit or a space: none of those continues an emoji
 
 Choice = int | Literal["tie", "cant_tell"]  # an int is the index of the best option
 Outcome = Literal["saved", "taken", "changed", "unknown"]
@@ -116,6 +118,12 @@ class Excerpt:
     query: str  # its end
     choice: Choice
     text: str | None  # the start of the best option, if there is one and it is text
+
+
+@dataclass
+class Standing:
+    number: int | None  # as in an Excerpt
+    choice: Choice | None
 
 
 @dataclass
@@ -214,18 +222,24 @@ class Store:
             return [Answer(key, labeller, choice, position is None) for key, labeller, choice, position in rows]
 
     def excerpts(self, name: str, length: int) -> list[Excerpt]:
-        """The same answers, each with at most `length` characters of its query and of its best option."""
+        """The same answers, each with about `length` characters of its query and of its best option."""
         with self.transaction() as db:
             rows = db.execute(
-                f"""SELECT key, items.position + 1, substr(query, -:length), coalesce(best, verdict),
-                    substr(content, 1, :length)
-                FROM {ITEMS_WITH_ANSWERS}
+                f"""SELECT key, items.position + 1, query, coalesce(best, verdict), content FROM {ITEMS_WITH_ANSWERS}
                 LEFT JOIN options ON options.item_id = items.id AND options.position = best AND media_type IS NULL
-                WHERE set_id = :set AND verdict IS NOT NULL
+                WHERE set_id = ? AND verdict IS NOT NULL
                 ORDER BY items.position IS NULL, items.position, items.id""",
-                {"set": find_set(db, name), "length": length},
+                (find_set(db, name),),
             )
-            return [Excerpt(*row) for row in rows]
+            return [
+                Excerpt(key, number, end_of(query, length), choice, text and start_of(text, length))
+                for key, number, query, choice, text in rows
+            ]
+
+    def standing(self, name: str, key: str) -> Standing:
+        sql = f"SELECT position + 1, coalesce(best, verdict) FROM {ITEMS_WITH_ANSWERS} WHERE set_id = ? AND key = ?"
+        with self.transaction() as db:
+            return Standing(*db.execute(sql, (find_set(db, name), key)).fetchone())
 
     def progress(self, name: str) -> Progress:
         sql = f"SELECT count(verdict), count(*) FROM {ITEMS_WITH_ANSWERS} WHERE set_id = ? AND position IS NOT NULL"
@@ -307,6 +321,18 @@ class Store:
             if item_id is not None and key == last_answered(db, set_id, labeller):
                 withdraw(db, item_id)
                 lease(db, set_id, labeller, item_id)
+
+
+def start_of(text: str, length: int) -> str:
+    cut = PLACE_TO_CUT.search(text, length)
+    return text[: cut.start()] if cut else text
+
+
+def end_of(text: str, length: int) -> str:
+    start = max(0, len(text) - length)
+    while start and not PLACE_TO_CUT.match(text, start):
+        start -= 1
+    return text[start:]
 
 
 def value(db: sqlite3.Connection, sql: str, *parameters: object) -> Any:

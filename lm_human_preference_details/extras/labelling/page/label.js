@@ -1,13 +1,14 @@
 // The page shows what the server last sent, and moves on only when the server says that an answer is on disk.
 
 import { Unreachable, actions, call, post, randomId } from "./api.js";
-import { banner, describe, element, say, show, showProgress } from "./view.js";
+import { banner, describe, describeRestored, element, say, show, showProgress } from "./view.js";
 
 const NOTICES = {
   taken: "Somebody else answered that item first, so their answer stands and yours was not saved.",
   changed: "That cannot be undone: somebody else has changed the answer since, and theirs stands.",
   unknown: "The server now has another file or store, so nothing was saved or undone.",
   too_late: "It is too late to change an answer: the last round is complete, and training takes it as it stands.",
+  closed: "The finished run has closed its server. To see its answers again, give its folder to label.py.",
 };
 const KEYS = { t: "tie", c: "cant-tell", u: "undo", r: "retry", l: "open-list", escape: "back" };
 const VIEWS = ["next", "answers", "review"]; // each is one step deeper in the browser's history
@@ -38,9 +39,11 @@ async function send(route, fields = {}, { settle, pause } = {}) {
   try {
     shown = await post(route, fields);
   } catch (error) {
-    return fail(`${settle ? "Not saved" : "Could not load"}: ${error.message}`);
+    const isExpected = error instanceof Unreachable && shown?.state === "finished";
+    if (!isExpected) return fail(`${settle ? "Not saved" : "Could not load"}: ${error.message}`);
+    shown = { ...shown, item: null, answers: null, review: null, outcome: "closed" };
   }
-  if (settle) await leaveList();
+  if (shown.outcome) await leaveList();
   request = null;
   show(shown);
   banner("notice", NOTICES[shown.outcome]);
@@ -104,7 +107,9 @@ function undo() {
   const action = lastAction();
   const settle = (undone) => {
     actions.splice(actions.indexOf(action), 1);
-    return `${undone ? "Undone." : "Not undone."} ${nextToUndo()}`.trim();
+    if (!undone) return `Not undone. ${nextToUndo()}`;
+    if (shown.restored) return `Undone. ${describeRestored(shown.restored)} ${nextToUndo()}`;
+    return `Undone. ${nextToUndo()}`;
   };
   send("revert", { key: action.key, action: action.id }, { settle });
 }
@@ -190,10 +195,15 @@ function onMouseUp() {
   document.activeElement.closest("button")?.blur();
 }
 
+// On a layout with other letters, such as a Cyrillic one, a key counts by its place.
+function latinKey({ key, code }) {
+  return (/^[ -~]+$/.test(key) ? key : code.replace("Key", "")).toLowerCase();
+}
+
 function onKey(event) {
   if (event.repeat && event.key === "Enter") event.preventDefault(); // it would click the focused button again
   if (event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
-  const id = KEYS[event.key.toLowerCase()];
+  const id = KEYS[latinKey(event)];
   const arrow = shown?.state ? { ArrowLeft: 0, ArrowRight: 1 }[event.key] : undefined;
   const button = id ? element(id) : element("picks").children[arrow ?? "1234567890".indexOf(event.key)];
   button?.click();
@@ -212,5 +222,6 @@ onClick("export", download);
 document.addEventListener("mouseup", onMouseUp);
 document.addEventListener("keydown", onKey);
 addEventListener("popstate", onHistory);
+history.scrollRestoration = "manual"; // the browser would scroll before the list has loaded
 loadView();
 keepPolling();

@@ -10,6 +10,8 @@ const WITH_NO_ITEM = {
   finished: ["The run has finished", "To see what the agent learned, open before.gif and after.gif in its folder."],
 };
 
+let listScroll = 0; // where the list of answers was left
+
 export const element = (id) => document.getElementById(id);
 
 function create(tag, className, text = "") {
@@ -58,11 +60,22 @@ function optionCard(option, position) {
   return card;
 }
 
+// As a reader counts them: an emoji may be several code points.
+const characters = (text) => Array.from(new Intl.Segmenter().segment(text.trim()), ({ segment }) => segment);
+
 export function describe(item, choice) {
   const position = item.options.findIndex((option) => option.index === choice);
   if (position < 0) return VERDICTS[choice] ?? "none";
   const { clip, text } = item.options[position];
-  return clip ? `the ${["left", "right"][position]} clip` : `response ${position + 1}, “${text.trim().slice(0, 60)}”`;
+  if (clip) return `the ${["left", "right"][position]} clip`;
+  return `response ${position + 1}, “${characters(text).slice(0, 60).join("")}”`;
+}
+
+// As the list names it: by its number, which a retired item lacks, and its query's end.
+export function describeRestored({ item, review }) {
+  const name = review.number ? `Item ${review.number}` : "The item";
+  const end = characters(item.query).slice(-30).join("");
+  return `${name}, “${end}”, is back to ${describe(item, review.choice)}.`;
 }
 
 function showReview({ item, review, final }) {
@@ -145,6 +158,7 @@ export function showProgress(reply) {
 export function show(reply) {
   const { item, answers, review } = reply;
   const options = item?.options ?? [];
+  if (!element("list").hidden) listScroll = scrollY;
   element("item").hidden = element("tie").disabled = element("cant-tell").disabled = !item;
   element("list").hidden = !answers;
   element("open-list").hidden = Boolean(answers || review);
@@ -155,5 +169,5 @@ export function show(reply) {
   element("answers").replaceChildren();
   for (const answer of answers ?? []) element("answers").append(answerRow(answer));
   showProgress(reply);
-  scrollTo(0, 0);
+  scrollTo(0, answers ? listScroll : 0);
 }
