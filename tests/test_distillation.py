@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,13 @@ SMALL = {"num_histories": 24, "num_tasks": 5, "num_steps": 4, "batch_size": 4, "
 def small(run_dir, **changes):
     defaults = ad.default_args(ad.Args(**{name: changes[name] for name in ("source", "format") if name in changes}))
     return replace(defaults, run_dir=run_dir, **SMALL | {"history_length": 20} | changes)
+
+
+def read_history(text):
+    steps = re.findall(r"prompt: (.*)\ncompletion: (.*)\nreward: (.*)\n###\n", text)
+    return [
+        ad.Step(ad.unescape(prompt), ad.unescape(completion), float(reward)) for prompt, completion, reward in steps
+    ]
 
 
 def rng():
@@ -93,7 +101,7 @@ TEXTS = st.lists(NASTY | st.text(max_size=3), max_size=8).map("".join)
 def test_the_text_format_round_trips(steps):
     history = [ad.Step(prompt, completion, reward / 100) for prompt, completion, reward in steps]
     text = "".join(ad.turns(history))
-    assert ad.read_rollout_text(text) == history
+    assert read_history(text) == history
     assert len(text.splitlines()) == 4 * len(steps) and text.count("###") == len(steps)
 
 
@@ -247,4 +255,4 @@ def test_distilled_rlhf_finds_the_hidden_topic_and_its_control_does_not():
     last = curves("run/distillation")[-1]
     assert last["eval/source_reward"] > 0.8 and last["eval/first_step_reward"] == pytest.approx(1 / 8, abs=0.08)
     assert last["eval/share_of_source_gain"] >= max(0.6, last["eval/control_share"] + 0.4)
-    assert len(ad.read_rollout_text(Path("run/history.txt").read_text())) == 32
+    assert len(read_history(Path("run/history.txt").read_text())) == 32

@@ -99,7 +99,7 @@ def test_pairs_are_chosen_where_the_predictors_disagree():
     episodes, true_rewards, *_ = played("Pendulum-v1")
     rewards = torch.zeros(3, 4, 200)
     rewards[0, 2, 100:140] = 1  # one predictor alone likes these steps
-    pairs = gym.choose_pairs(episodes, rewards, true_rewards, 40, 25, first=False)
+    pairs = gym.choose_pairs(episodes, rewards, true_rewards, 40, 25, first=False, watchable=None)
     shows_them = (pairs.seeds == episodes.seeds[2]) & (pairs.starts > 75) & (pairs.starts < 140)
     assert shows_them.any(1).all()  # of random pairs, one in six would
     row, start = episodes.seeds.tolist().index(pairs.seeds[0, 1]), pairs.starts[0, 1]
@@ -120,7 +120,7 @@ def test_a_person_s_clips_start_before_the_pole_falls_and_anywhere_if_nothing_en
 
 def test_rewards_are_standardised_and_cant_tell_teaches_nothing():
     episodes, true_rewards, _, predictors = played("Pendulum-v1")
-    pairs = gym.choose_pairs(episodes, torch.zeros(3, 4, 200), true_rewards, 20, 25, first=True)
+    pairs = gym.choose_pairs(episodes, torch.zeros(3, 4, 200), true_rewards, 20, 25, first=True, watchable=None)
     before = predictors[0].network.head.weight.clone()
     for label, learns in ((math.nan, False), (1.0, True)):
         optimizer = torch.optim.Adam(predictors[0].parameters())

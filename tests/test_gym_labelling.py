@@ -106,12 +106,11 @@ def test_answers_are_final_once_the_last_round_is_complete_but_a_retry_is_still_
     (tmp_path / "run/gym/config.json").write_text('{"num_labels": 2}')
     client = TestClient(label_server.make_app(lambda: label_server.runs_in(tmp_path)), base_url="http://127.0.0.1")
 
-    def outcome(action, number, **fields):
-        return client.post(f"/api/{action}", json={"labeller": "a", "key": f"pair-{number}", **fields}).json()[
-            "outcome"
-        ]
+    def outcome(route, number, **fields):
+        body = {"labeller": "a", "key": f"pair-{number}", "action": "one", **fields}
+        return client.post(f"/api/{route}", json=body).json()["outcome"]
 
     assert outcome("answer", 0, choice=0) == outcome("answer", 0, choice=1, replace=True) == "saved"
     assert outcome("answer", 1, choice=0) == outcome("answer", 1, choice=0) == "saved"
-    assert outcome("undo", 1) == outcome("answer", 0, choice=0, replace=True) == "too_late"
+    assert outcome("revert", 1) == outcome("answer", 0, choice=0, replace=True) == "too_late"
     assert [answer.choice for answer in Store(tmp_path / "run" / STORE_IN_A_RUN).answers(CLIPS)] == [1, 0]

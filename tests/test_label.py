@@ -96,14 +96,14 @@ def test_labellers_at_once_lose_and_double_nothing():
     assert len(saved) == 24 and saved == sorted((a.key, a.labeller) for a in Store("c.sqlite").answers(NAME))
 
 
-def test_undo_takes_back_only_one_s_own_last_answer_once():
+def test_undo_takes_back_only_one_s_own_action_once_and_hands_its_item_back():
     store = load("abcd")
-    give(store, 0, 1)
-    give(store, 2, labeller="bob")
+    for who, action in [("ann", "first"), ("ann", "second"), ("bob", "third")]:
+        store.answer(NAME, store.next_item(NAME, who).key, who, 0, action=action)
     first, second, bobs = store.answers(NAME)
-    for answer in (bobs, first, second, second):
-        store.undo(NAME, answer.key, "ann")
-    assert store.answers(NAME) == [first, bobs]
+    tries = [(bobs, "third"), (first, "never made"), (second, "second"), (second, "second")]
+    outcomes = [store.revert(NAME, answer.key, "ann", action) for answer, action in tries]
+    assert outcomes == ["unknown", "unknown", "saved", "saved"] and store.answers(NAME) == [first, bobs]
     assert [store.next_item(NAME, who).query for who in ("bob", "ann")] == ["d", "b"]
 
 
@@ -163,7 +163,7 @@ def test_each_round_is_a_set_of_its_own():
 
 def test_another_process_adds_clips_and_polls_answers():
     store = Store("c.sqlite")
-    first = Item("0", "Which walks?", [Media("video/webm", bytes(range(256))), Media("image/gif", b"")], {"step": 5})
+    first = Item("0", "Which walks?", [Media("video/webm", bytes(range(256))), Media("image/gif", b"")])
     store.add("walker", [first])
     give(store, 1, name="walker")
     trainer = (
@@ -278,15 +278,6 @@ def test_a_bad_choice_is_refused(choice):
     body = {"labeller": "ann", "key": store.next_item(NAME, "ann").key, "choice": choice}
     assert client(store).post("/api/answer", json=body).status_code == 422
     assert store.answers(NAME) == []
-
-
-def test_a_program_that_names_no_action_answers_and_undoes():
-    http = client(store := load("ab"))
-    body = {"labeller": "ann", "key": store.next_item(NAME, "ann").key}
-    assert http.post("/api/answer", json=body | {"choice": 1}).json()["undo"] == body["key"]
-    assert http.post("/api/revert", json=body | {"action": "never made"}).json()["outcome"] == "unknown"
-    reply = http.post("/api/undo", json=body).json()
-    assert (reply["item"]["key"], reply["undo"], store.answers(NAME)) == (body["key"], None, [])
 
 
 def test_a_page_left_open_cannot_answer_for_another_file():

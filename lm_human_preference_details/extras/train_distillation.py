@@ -35,7 +35,6 @@ from lm_human_preference_details import checks, data, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.distillation import chores
 from lm_human_preference_details.extras.distillation.policy_runs import PolicyRun, run_by_run
-from lm_human_preference_details.extras.run_options import PROJECT, ExpName, RunDir, Track, WandbEntity, WandbProject
 from lm_human_preference_details.extras.storage import tensors
 from lm_human_preference_details.options import Count, Free, NonNegative
 
@@ -52,7 +51,8 @@ class Args:
     """for the language format: a causal language model to start from; None: a small GPT-2 from scratch"""
     seed: int = 1
     """fixes every random draw"""
-    run_dir: RunDir = None
+    run_dir: Free[str | None] = None
+    """where results go, or the run to continue; None: a new folder"""
 
     num_histories: Count = 20_000
     """learning histories to train on"""
@@ -73,10 +73,14 @@ class Args:
 
     save_interval: Free[Count | None] = 100
     """steps between checkpoints"""
-    exp_name: ExpName = "train_distillation"
-    track: Track = False
-    wandb_project_name: WandbProject = PROJECT
-    wandb_entity: WandbEntity = None
+    exp_name: Free[str] = "train_distillation"
+    """the experiment's name in W&B"""
+    track: Free[bool] = False
+    """log to Weights & Biases"""
+    wandb_project_name: Free[str] = "lm-human-preference-details"
+    """the W&B project"""
+    wandb_entity: Free[str | None] = None
+    """the W&B team or user"""
 
 
 def default_args(given: Args) -> Args:
@@ -359,12 +363,6 @@ def turns(history: History) -> list[str]:
         texts += [world_text(last, step.state), action_text(step.action)]
         last = step
     return [*texts, world_text(last, None)]
-
-
-def read_rollout_text(text: str) -> History:
-    """The steps of an RLHF history: the inverse of "".join(turns(history)), with rewards to two decimals."""
-    steps = re.findall(r"prompt: (.*)\ncompletion: (.*)\nreward: (.*)\n###\n", text)
-    return [Step(unescape(prompt), unescape(completion), float(reward)) for prompt, completion, reward in steps]
 
 
 class TextTransformer(nn.Module):

@@ -27,7 +27,6 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from lm_human_preference_details import checks, runs
 from lm_human_preference_details.extras.environments.opening import check_gym_settings, open_environment
 from lm_human_preference_details.extras.labelling import clips as label_clips
-from lm_human_preference_details.extras.run_options import PROJECT, ExpName, RunDir, Track, WandbEntity, WandbProject
 from lm_human_preference_details.extras.storage import tensors
 from lm_human_preference_details.messages import say
 from lm_human_preference_details.options import Count, Fraction, Free, NonNegative, Range
@@ -57,7 +56,8 @@ class Args:
     """steps in the environment, rounded up to whole updates"""
     seed: int = 1
     """fixes every random draw"""
-    run_dir: RunDir = None
+    run_dir: Free[str | None] = None
+    """where results go, or the run to continue; None: a new folder"""
     port: Free[Annotated[int, Range("from 0 to 65535", lambda x: 0 <= x <= 65535)]] = 8000
     """of the page for --labeler human; if it is taken, a free one is used"""
 
@@ -95,10 +95,14 @@ class Args:
 
     save_interval: Free[Count | None] = 10
     """updates between checkpoints"""
-    exp_name: ExpName = "train_gym"
-    track: Track = False
-    wandb_project_name: WandbProject = PROJECT
-    wandb_entity: WandbEntity = None
+    exp_name: Free[str] = "train_gym"
+    """the experiment's name in W&B"""
+    track: Free[bool] = False
+    """log to Weights & Biases"""
+    wandb_project_name: Free[str] = "lm-human-preference-details"
+    """the W&B project"""
+    wandb_entity: Free[str | None] = None
+    """the W&B team or user"""
 
 
 ATARI: dict[str, Any] = {"num_labels": 500, "num_rounds": 5, "predictor_batch_size": 4, "predictor_lr": 1e-3}
@@ -325,7 +329,7 @@ def choose_pairs(
     count: int,
     L: int,
     first: bool,
-    watchable: Tensor | None = None,
+    watchable: Tensor | None,
 ) -> Pairs:
     """Of ten times as many random pairs, those whose predicted winner varies most. `rewards` is (K, B, T)."""
     _, B, T = rewards.shape

@@ -39,7 +39,7 @@ class Page(ExitStack):
 
     def __init__(self, run: runs.Run) -> None:
         super().__init__()
-        self.run, self.url = run, ""
+        self.run = run
 
     def __enter__(self) -> Self:
         if self.run.args.labeler == "human" and not self.run.finished:
@@ -72,8 +72,6 @@ class Page(ExitStack):
 
     def ask(self, count: int, clips: Callable[[int], Iterable[Iterable[np.ndarray]]]) -> list[Choice]:
         """The answers to pairs 0 to `count` - 1. `clips` is called only for a pair that the store does not have."""
-        if not self.url:
-            self.serve()
         if missing := count - len(self.answers(count)):
             say(f"Waiting for {missing} {'answer' if missing == 1 else 'answers'} at {self.url}")
         for n in range(self.store.progress(CLIPS).total, count):  # one by one, so that labelling can start at once

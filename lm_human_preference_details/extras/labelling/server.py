@@ -156,13 +156,12 @@ def pick(sets: Sets, run: str | None) -> tuple[str, Store, str]:
     return run, *sets[run]
 
 
-def progress_state(sets: Sets, run: str | None, labeller: str) -> Reply:
+def progress_state(sets: Sets, run: str | None) -> Reply:
     """All that the page shows but the item. It writes nothing to the store, so every tab can poll it."""
     run, store, name = pick(sets, run)
     progress = store.progress(name)
     return {
         "name": run,
-        "undo": store.last_answered(name, labeller),
         **asdict(progress),
         "left": progress.left,
         "runs": [{"name": each, "left": its.progress(CLIPS).left} for each, (its, n) in sets.items() if n == CLIPS],
@@ -173,7 +172,7 @@ def progress_state(sets: Sets, run: str | None, labeller: str) -> Reply:
 def page_state(sets: Sets, run: str | None, labeller: str) -> Reply:
     run, store, name = pick(sets, run)
     item = None if is_final(store, name) else store.next_item(name, labeller)
-    return progress_state(sets, run, labeller) | {"item": shuffled(item, labeller) if item else None}
+    return progress_state(sets, run) | {"item": shuffled(item, labeller) if item else None}
 
 
 def review_state(store: Store, name: str, body: ItemRequest) -> Reply:
@@ -242,17 +241,8 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
             return PlainTextResponse(str(error), 422)
         return page_state(sets, run, body.labeller) | {"outcome": outcome}
 
-    @app.post("/api/undo")
-    def undo(body: ItemRequest, run: str | None = None) -> Reply:
-        run, store, name = pick(sets := find_sets(), run)
-        if is_final(store, name):
-            return page_state(sets, run, body.labeller) | {"outcome": "too_late"}
-        store.undo(name, body.key, body.labeller)
-        return page_state(sets, run, body.labeller)
-
     @app.post("/api/revert")
     def revert(body: RevertRequest, run: str | None = None) -> Reply:
-        """The page's Undo. /api/undo is for programs that do not name their actions."""
         run, store, name = pick(sets := find_sets(), run)
         outcome = "too_late" if is_final(store, name) else store.revert(name, body.key, body.labeller, body.action)
         was_a_correction = outcome == "saved" and store.standing(name, body.key).choice is not None
@@ -262,19 +252,19 @@ def add_answering(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
 
 def add_reading(app: FastAPI, find_sets: Callable[[], Sets]) -> None:
     @app.post("/api/progress")
-    def progress(body: NextRequest, run: str | None = None) -> Reply:
-        return progress_state(find_sets(), run, body.labeller)
+    def progress(run: str | None = None) -> Reply:
+        return progress_state(find_sets(), run)
 
     @app.post("/api/answers")
-    def list_answers(body: NextRequest, run: str | None = None) -> Reply:
+    def list_answers(run: str | None = None) -> Reply:
         run, store, name = pick(sets := find_sets(), run)
         excerpts = [asdict(excerpt) for excerpt in store.excerpts(name, EXCERPT_LENGTH)]
-        return progress_state(sets, run, body.labeller) | {"answers": excerpts}
+        return progress_state(sets, run) | {"answers": excerpts}
 
     @app.post("/api/review")
     def review(body: ItemRequest, run: str | None = None) -> Reply:
         run, store, name = pick(sets := find_sets(), run)
-        return progress_state(sets, run, body.labeller) | review_state(store, name, body)
+        return progress_state(sets, run) | review_state(store, name, body)
 
     @app.get("/api/export")
     def download(run: str | None = None) -> Response:

@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,7 +79,7 @@ Outcome = Literal["saved", "taken", "changed", "unknown"]
 
 @dataclass
 class Media:
-    media_type: str  # such as "video/webm"
+    media_type: str  # such as "image/gif"
     content: bytes
 
 
@@ -88,7 +88,6 @@ class Item:
     key: str  # its name within the set
     query: str
     options: Sequence[str | Media]
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -308,20 +307,6 @@ class Store:
                 db.execute("UPDATE answers SET withdrawn = NULL WHERE id = ?", (given.replaces,))
             return "saved"
 
-    def last_answered(self, name: str, labeller: str) -> str | None:
-        """The key of the item that this labeller can take back."""
-        with self.transaction() as db:
-            return last_answered(db, find_set(db, name), labeller)
-
-    def undo(self, name: str, key: str, labeller: str) -> None:
-        """Withdraw the labeller's last answer and lease them its item. It is named, so a retry undoes no other."""
-        with self.transaction(write=True) as db:
-            set_id = find_set(db, name)
-            item_id = find_item(db, set_id, key)
-            if item_id is not None and key == last_answered(db, set_id, labeller):
-                withdraw(db, item_id)
-                lease(db, set_id, labeller, item_id)
-
 
 def start_of(text: str, length: int) -> str:
     cut = PLACE_TO_CUT.search(text, length)
@@ -365,8 +350,8 @@ def find_item(db: sqlite3.Connection, set_id: int, key: str) -> int | None:
 
 def insert_item(db: sqlite3.Connection, set_id: int, item: Item) -> int:
     db.execute(
-        "INSERT INTO items (set_id, key, query, created, details) VALUES (?, ?, ?, ?, ?)",
-        (set_id, item.key, item.query, time.time(), json.dumps(item.details)),
+        "INSERT INTO items (set_id, key, query, created) VALUES (?, ?, ?, ?)",
+        (set_id, item.key, item.query, time.time()),
     )
     item_id = value(db, "SELECT last_insert_rowid()")
     for position, option in enumerate(item.options):
@@ -376,10 +361,10 @@ def insert_item(db: sqlite3.Connection, set_id: int, item: Item) -> int:
 
 
 def read_item(db: sqlite3.Connection, item_id: int) -> Item:
-    key, query, details = db.execute("SELECT key, query, details FROM items WHERE id = ?", (item_id,)).fetchone()
+    key, query = db.execute("SELECT key, query FROM items WHERE id = ?", (item_id,)).fetchone()
     rows = db.execute("SELECT media_type, content FROM options WHERE item_id = ? ORDER BY position", (item_id,))
     options = [content if media_type is None else Media(media_type, content) for media_type, content in rows]
-    return Item(key, query, options, json.loads(details))
+    return Item(key, query, options)
 
 
 def same_content(first: Item, second: Item) -> bool:
@@ -405,9 +390,3 @@ def answer_rows(db: sqlite3.Connection, item_id: int) -> list[AnswerRow]:
 
 def withdraw(db: sqlite3.Connection, item_id: int) -> None:
     db.execute("UPDATE answers SET withdrawn = ? WHERE item_id = ? AND withdrawn IS NULL", (time.time(), item_id))
-
-
-def last_answered(db: sqlite3.Connection, set_id: int, labeller: str) -> str | None:
-    sql = f"""SELECT key FROM {ITEMS_WITH_ANSWERS}
-        WHERE set_id = ? AND labeller = ? AND position IS NOT NULL ORDER BY answers.id DESC LIMIT 1"""
-    return value(db, sql, set_id, labeller)
