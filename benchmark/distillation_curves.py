@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_distillation as distillation
-from lm_human_preference_details.extras.distillation.chores import STYLES, plot_curves
+from lm_human_preference_details.extras.lib.distillation import STYLES, plot_curves
 from lm_human_preference_details.messages import plain_errors, say
 
 HERE = Path(__file__).parent

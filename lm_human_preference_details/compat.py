@@ -9,9 +9,9 @@ from accelerate import Accelerator
 
 from lm_human_preference_details import data, options, runs
 from lm_human_preference_details import train_both_accelerate as both
+from lm_human_preference_details.extras.lib import tensors
 from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates  # noqa: F401
 from lm_human_preference_details.extras.reading.demonstrations import Demonstration, load_demonstrations  # noqa: F401
-from lm_human_preference_details.extras.storage import tensors
 from lm_human_preference_details.models import (  # noqa: F401 - released under `checks`
     call_reward_function,
     foreign_tokenizer,

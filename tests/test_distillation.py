@@ -27,8 +27,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_distillation as ad
-from lm_human_preference_details.extras.distillation import chores
-from lm_human_preference_details.extras.distillation.policy_runs import PolicyRun
+from lm_human_preference_details.extras.lib import distillation
+from lm_human_preference_details.extras.lib.policy_runs import PolicyRun
 from lm_human_preference_details.messages import UserError
 
 SMALL = {"num_histories": 24, "num_tasks": 5, "num_steps": 4, "batch_size": 4, "width": 16, "save_interval": 2}
@@ -116,7 +116,7 @@ def test_the_language_model_acts_on_the_text_that_it_was_trained_on():
     """With a cache, padding and lines of its own in between, as in one plain pass over the history's text."""
     args = small(None, format="language", history_length=3)
     histories = [[ad.Step(prompt, "so on", n / 4) for n in range(3)] for prompt in ("a", "b c\nd e f")]
-    tokens = chores.TurnTokens(map(ad.turns, histories), args, is_game=False)
+    tokens = distillation.TurnTokens(map(ad.turns, histories), args, is_game=False)
     model, seen = ad.make_model(None, tokens, args, runs.connect()), []
     write_lines, act = model.write_lines, model.actor()
     model.write_lines = lambda context, chances, cache: seen.append(chances) or write_lines(context, chances, cache)
@@ -183,7 +183,7 @@ def test_a_continued_run_equals_an_unbroken_one(source, format, ppo_run, monkeyp
     folder = ad.train(small("broken", **options))
     assert_same_stage("whole/distillation", "broken/distillation", exact=True)
     evaluation = json.loads((folder.parent / "evaluation.json").read_text())
-    assert all(len(evaluation[name]["mean"]) == options["history_length"] for name in chores.STYLES)
+    assert all(len(evaluation[name]["mean"]) == options["history_length"] for name in distillation.STYLES)
     assert (folder.parent / "evaluation.png").stat().st_size > 10_000
     if format == "language":
         assert AutoModelForCausalLM.from_pretrained(folder).config.vocab_size == len(

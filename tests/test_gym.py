@@ -20,7 +20,7 @@ from processes import finish, start
 from toys import CPU, PACKAGE, assert_same_stage, curves, read_jsonl, snapshot, weights
 
 from lm_human_preference_details.extras import train_gym as gym
-from lm_human_preference_details.extras.storage.tensors import read_tensors
+from lm_human_preference_details.extras.lib.tensors import read_tensors
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs import Run
 

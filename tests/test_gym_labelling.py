@@ -18,7 +18,7 @@ from toys import ROOT, assert_same_stage, curves
 from lm_human_preference_details.extras import train_gym
 from lm_human_preference_details.extras.labelling import server as label_server
 from lm_human_preference_details.extras.labelling.store import CLIPS, STORE_IN_A_RUN, Item, Media, Store
-from lm_human_preference_details.extras.storage.tensors import read_tensors
+from lm_human_preference_details.extras.lib.tensors import read_tensors
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from toys import curves
 
 from lm_human_preference_details.extras.labelling.gym_run import TRAINING_LOCK
 from lm_human_preference_details.extras.labelling.store import CLIPS, STORE_IN_A_RUN, Store
-from lm_human_preference_details.extras.storage.tensors import read_tensors
+from lm_human_preference_details.extras.lib.tensors import read_tensors
 
 pytestmark = pytest.mark.slow
 # As when the user has turned to another window: the browser then runs a page's timers once a minute.

@@ -33,9 +33,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, GPT2Config, GPT2LMH
 
 from lm_human_preference_details import checks, data, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details.extras.distillation import chores
-from lm_human_preference_details.extras.distillation.policy_runs import PolicyRun, run_by_run
-from lm_human_preference_details.extras.storage import tensors
+from lm_human_preference_details.extras.lib import distillation, tensors
+from lm_human_preference_details.extras.lib.policy_runs import PolicyRun, run_by_run
 from lm_human_preference_details.options import Count, Free, NonNegative
 
 
@@ -366,7 +365,7 @@ def turns(history: History) -> list[str]:
 
 
 class TextTransformer(nn.Module):
-    def __init__(self, lm: Any, tokens: chores.TurnTokens, num_actions: int | None) -> None:
+    def __init__(self, lm: Any, tokens: distillation.TurnTokens, num_actions: int | None) -> None:
         super().__init__()
         self.lm, self.tokens, self.num_actions = lm, tokens, num_actions
         self.malformed: list[bool] = []  # for each action that it has written
@@ -474,20 +473,20 @@ def make_source(args: Args, accelerator: Accelerator) -> GameHistories | Rollout
     rng = np.random.default_rng(ppo.seed_for(args.seed, "histories"))
     games: dict[str, Any] = {"bandit": Bandits, "darkroom": DarkRooms}
     game = games.get(args.source[0]) if len(args.source) == 1 else None
-    chores.check_settings(args, game)
+    distillation.check_settings(args, game)
     if game:
         return GameHistories(game, args.num_histories, args.history_length, rng)
     sources = [PolicyRun(folder, args.history_length, accelerator) for folder in args.source]
     return RolloutHistories(sources, args.num_histories, args.history_length, rng)
 
 
-def make_tokens(source: GameHistories | RolloutHistories, args: Args) -> chores.TurnTokens:
+def make_tokens(source: GameHistories | RolloutHistories, args: Args) -> distillation.TurnTokens:
     texts = (turns(source[index]) for index in range(len(source)))
     if isinstance(source, GameHistories):
-        return chores.TurnTokens(texts, args, is_game=True)
+        return distillation.TurnTokens(texts, args, is_game=True)
     prompts = {episode[0] for run in source.sources for episode in run.held_out}
     unseen = [world_text(Step("", "", -987.65), prompt) for prompt in prompts]  # after a reward that is long to write
-    return chores.TurnTokens(texts, args, is_game=False, room_for=unseen)
+    return distillation.TurnTokens(texts, args, is_game=False, room_for=unseen)
 
 
 def make_model(source: Any, tokens: Any, args: Args, accelerator: Accelerator) -> StepTransformer | TextTransformer:
@@ -510,7 +509,7 @@ def train(args: Args) -> Path:
     accelerator = runs.connect(single_process=True)
     source = make_source(args, accelerator)
     tokens = make_tokens(source, args) if args.format == "language" else None
-    with runs.Run("distillation", args, accelerator, chores.Inputs(args, source)) as run:
+    with runs.Run("distillation", args, accelerator, distillation.Inputs(args, source)) as run:
         if run.finished:
             return run.model_dir
         model = make_model(source, tokens, args, accelerator)
@@ -540,7 +539,7 @@ def train(args: Args) -> Path:
                     stats["eval/share_on_training_goals"] = seen["eval/share_of_source_gain"]
                 if isinstance(model, TextTransformer):
                     stats["eval/malformed_actions"] = np.mean(model.malformed)
-                chores.save_evaluation(run, rewards)
+                distillation.save_evaluation(run, rewards)
             run.log(step, stats | {"lr": lr})
             run.end_step(step, {})
 

@@ -13,7 +13,7 @@ from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
 from lm_human_preference_details import checks, data, models, runs
-from lm_human_preference_details.extras.storage import tensors
+from lm_human_preference_details.extras.lib import tensors
 from lm_human_preference_details.messages import UserError, say
 
 END_OF_TEXT = "<|endoftext|>"

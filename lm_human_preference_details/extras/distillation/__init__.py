@@ -1,1 +1,0 @@
-"""What train_distillation.py needs that is not its lesson."""

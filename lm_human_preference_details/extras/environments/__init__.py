@@ -1,1 +1,0 @@
-"""The gymnasium environments of train_gym.py."""

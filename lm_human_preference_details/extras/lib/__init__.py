@@ -1,0 +1,1 @@
+"""The chores of the extras: whatever a script needs that is not its lesson."""

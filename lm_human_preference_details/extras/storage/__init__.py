@@ -1,1 +1,0 @@
-"""What the extras keep in a run folder, beyond what the trainers do."""
