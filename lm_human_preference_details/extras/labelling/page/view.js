@@ -74,7 +74,8 @@ export function describe(item, choice) {
 // As the list names it: by its number, which a retired item lacks, and its query's end.
 export function describeRestored({ item, review }) {
   const name = review.number ? `Item ${review.number}` : "The item";
-  const end = characters(item.query).slice(-30).join("");
+  const query = characters(item.query);
+  const end = (query.length > 30 ? "…" : "") + query.slice(-30).join("");
   return `${name}, “${end}”, is back to ${describe(item, review.choice)}.`;
 }
 
