@@ -75,12 +75,12 @@ def test_a_flag_overrides_the_preset_in_either_spelling():
 
 
 FLOORS = [
-    "messages options",
+    "messages options mini",
     "data architectures models",
     "checks runs",
     "train_reward_accelerate train_policy_accelerate",
 ]
-FLOORS += ["train_both_accelerate", "extras", "compat"]
+FLOORS += ["train_both_accelerate", "extras"]
 
 
 def imports_of_each_module():
