@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +27,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_distillation as ad
-from lm_human_preference_details.extras.distillation import chores
-from lm_human_preference_details.extras.distillation.policy_runs import PolicyRun
+from lm_human_preference_details.extras.lib import distillation
+from lm_human_preference_details.extras.lib.policy_runs import PolicyRun
 from lm_human_preference_details.messages import UserError
 
 SMALL = {"num_histories": 24, "num_tasks": 5, "num_steps": 4, "batch_size": 4, "width": 16, "save_interval": 2}
@@ -36,6 +37,13 @@ SMALL = {"num_histories": 24, "num_tasks": 5, "num_steps": 4, "batch_size": 4, "
 def small(run_dir, **changes):
     defaults = ad.default_args(ad.Args(**{name: changes[name] for name in ("source", "format") if name in changes}))
     return replace(defaults, run_dir=run_dir, **SMALL | {"history_length": 20} | changes)
+
+
+def read_history(text):
+    steps = re.findall(r"prompt: (.*)\ncompletion: (.*)\nreward: (.*)\n###\n", text)
+    return [
+        ad.Step(ad.unescape(prompt), ad.unescape(completion), float(reward)) for prompt, completion, reward in steps
+    ]
 
 
 def rng():
@@ -93,7 +101,7 @@ TEXTS = st.lists(NASTY | st.text(max_size=3), max_size=8).map("".join)
 def test_the_text_format_round_trips(steps):
     history = [ad.Step(prompt, completion, reward / 100) for prompt, completion, reward in steps]
     text = "".join(ad.turns(history))
-    assert ad.read_rollout_text(text) == history
+    assert read_history(text) == history
     assert len(text.splitlines()) == 4 * len(steps) and text.count("###") == len(steps)
 
 
@@ -108,7 +116,7 @@ def test_the_language_model_acts_on_the_text_that_it_was_trained_on():
     """With a cache, padding and lines of its own in between, as in one plain pass over the history's text."""
     args = small(None, format="language", history_length=3)
     histories = [[ad.Step(prompt, "so on", n / 4) for n in range(3)] for prompt in ("a", "b c\nd e f")]
-    tokens = chores.TurnTokens(map(ad.turns, histories), args, is_game=False)
+    tokens = distillation.TurnTokens(map(ad.turns, histories), args, is_game=False)
     model, seen = ad.make_model(None, tokens, args, runs.connect()), []
     write_lines, act = model.write_lines, model.actor()
     model.write_lines = lambda context, chances, cache: seen.append(chances) or write_lines(context, chances, cache)
@@ -175,7 +183,7 @@ def test_a_continued_run_equals_an_unbroken_one(source, format, ppo_run, monkeyp
     folder = ad.train(small("broken", **options))
     assert_same_stage("whole/distillation", "broken/distillation", exact=True)
     evaluation = json.loads((folder.parent / "evaluation.json").read_text())
-    assert all(len(evaluation[name]["mean"]) == options["history_length"] for name in chores.STYLES)
+    assert all(len(evaluation[name]["mean"]) == options["history_length"] for name in distillation.STYLES)
     assert (folder.parent / "evaluation.png").stat().st_size > 10_000
     if format == "language":
         assert AutoModelForCausalLM.from_pretrained(folder).config.vocab_size == len(
@@ -247,4 +255,4 @@ def test_distilled_rlhf_finds_the_hidden_topic_and_its_control_does_not():
     last = curves("run/distillation")[-1]
     assert last["eval/source_reward"] > 0.8 and last["eval/first_step_reward"] == pytest.approx(1 / 8, abs=0.08)
     assert last["eval/share_of_source_gain"] >= max(0.6, last["eval/control_share"] + 0.4)
-    assert len(ad.read_rollout_text(Path("run/history.txt").read_text())) == 32
+    assert len(read_history(Path("run/history.txt").read_text())) == 32
