@@ -1,9 +1,9 @@
 """True reward against KL for PPO, RLOO, GRPO, DPO and best-of-N, all from the same labels.
 
-    python benchmark/compare_methods.py --true-reward MODULE:NAME --output runs/methods -- FLAGS
+    python benchmark/compare_methods.py -- --preset mini --task.penalty-reward-value None
 
 It takes the options of ablate.py, and measures every final policy by the same yardstick.
-docs/ablation.md has the results.
+docs/results.md has the results.
 """
 
 import json
@@ -22,7 +22,6 @@ from lib.ablation.measure import Results, Yardstick
 from lib.launching import split_flags
 from matplotlib.figure import Figure
 
-from lm_human_preference_details import runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details import train_reward_accelerate as reward
 from lm_human_preference_details.extras import train_dpo_accelerate as dpo
@@ -91,11 +90,13 @@ def draw(results: Results, path: Path) -> None:
 
 def main(argv: list[str]) -> None:
     own, flags = split_flags(argv)
-    args, options = tyro.cli(Args, args=own), runs.parse_args(both.preset_args, flags)
+    args = tyro.cli(Args, args=own)
+    options = ablate.base_options(args, flags)
+    args.true_reward = ablate.with_defaults(args, options).true_reward
     if not args.true_reward:
         raise UserError("--true-reward is needed: DPO has no reward model, so no learned score is fair to all.")
     arms = [Arm(args.output / BASE), *online_arms(args)]
-    results = ablate.run_arms(arms, args, flags)
+    results = ablate.run_arms(arms, ablate.full_jobs(arms, args, flags), args, options)
     if len(results) < len(arms):
         raise UserError("not every arm has finished. The same command continues them.")
     for seed in args.seeds:

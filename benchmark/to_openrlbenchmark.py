@@ -9,6 +9,7 @@ docs/benchmark.md has the `rlops_multi_metrics` command that then plots them.
 import csv
 import json
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,12 @@ class Args:
 
 def cache_run(stage: Path, cache: Path, args: Args) -> dict[str, Any]:
     """Write a run's history and description, and return its row of the cache's database."""
-    config = read_config(stage / "config.json")
+    # The small scripts have no id for W&B, and at first they recorded neither their name nor the time.
+    unrecorded = {"wandb_id": sha256(bytes(stage.resolve())).hexdigest()[:12], "exp_name": "train_policy"}
+    config = unrecorded | read_config(stage / "config.json")
     history = [
-        tracked_metrics(x) | {"_step": x["step"], "_runtime": x["elapsed/time"]} for x in runs.read_metrics(stage)
+        tracked_metrics(x) | {"_step": x["step"], "_runtime": x.get("elapsed/time", 0)}
+        for x in runs.read_metrics(stage)
     ]
     if not history:
         raise UserError(f"{stage} has not logged a step yet.")
@@ -48,7 +52,7 @@ def cache_run(stage: Path, cache: Path, args: Args) -> dict[str, Any]:
     row["config"] = flatten({name: {"value": value} for name, value in config.items()})
     (cache / row["id"]).mkdir(exist_ok=True)
     with (cache / row["id"] / "run_df.csv").open("w", newline="") as file:
-        table = csv.DictWriter(file, history[0])
+        table = csv.DictWriter(file, {name: None for line in history for name in line})
         table.writeheader()
         table.writerows(history)
     (cache / row["id"] / "run.json").write_text(json.dumps(row | {"tags": [], "user": {"username": args.entity}}))

@@ -691,7 +691,7 @@ def check_args(args: Args, num_processes: int) -> Path:
     check_positive(task, "query_length", "response_length", "temperature")
     check_positive(ppo, "total_episodes", "micro_batch_size", "nminibatches", "noptepochs")
     require(
-        args.rewards.kl_horizon > ppo.batch_size / 5,
+        not args.rewards.kl_target or args.rewards.kl_horizon > ppo.batch_size / 5,
         "--rewards.kl-horizon must be above a fifth of the batch, or beta could turn negative.",
     )
     parts = num_processes * ppo.nminibatches

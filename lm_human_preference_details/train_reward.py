@@ -623,9 +623,12 @@ def save_reward_model(
     adds_token_or_space = tokenizer.encode("a") != encode_continuation(tokenizer, "a")
     config.text_format = {"special_tokens": adds_token_or_space}
     # The library scores the last token that is not padding, so padding needs a token of its own.
-    tokenizer.add_special_tokens({"pad_token": "<|reward_padding|>"})
-    tokenizer.padding_side = "right"
-    tokenizer.split_special_tokens = True
+    tokenizer = hf.AutoTokenizer.from_pretrained(
+        tokenizer.name_or_path,
+        pad_token="<|reward_padding|>",
+        padding_side="right",
+        split_special_tokens=True,
+    )
     config.pad_token_id = tokenizer.pad_token_id
     if len(tokenizer) > config.vocab_size:
         classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -77,7 +77,7 @@ def test_a_launch_continues_what_was_interrupted_and_reports(toy, tmp_path, capf
     argv = ["--presets", "sentiment", "--seeds", "1", "--output", "after", "--baseline", "before"]
     assert launch.main([*argv, "--", *toy.flags("both", ...)]) == 0
     assert "Continuing after step 2" in capfd.readouterr().out
-    assert "## sentiment: match" in (tmp_path / "after/report/report.md").read_text()
+    assert "## own task: match" in (tmp_path / "after/report/report.md").read_text()
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_a_slurm_array_on_two_nodes(toy, tmp_path, monkeypatch):
     assert "on 2 processes" in (tmp_path / "log").read_text()
     assert "--time 5 --dependency=afterany:77 " in (tmp_path / "sbatch_calls").read_text()
     assert_same_stage(tmp_path / "my runs/sentiment-seed1/policy", tmp_path / "before/policy")
-    assert "## sentiment: match" in (tmp_path / "my runs/report/report.md").read_text()
+    assert "## own task: match" in (tmp_path / "my runs/report/report.md").read_text()
 
 
 def test_a_second_checkout_launches_its_own_trainers(tmp_path):

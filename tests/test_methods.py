@@ -1,22 +1,17 @@
-"""benchmark/ablate.py, and the methods that came after PPO: RLOO, GRPO and DPO."""
+"""The methods that came after PPO: RLOO, GRPO and DPO."""
 
 import json
-import shutil
-import subprocess
 import types
 
-import ablate
 import compare_methods
 import pytest
 import torch
-from lib.ablation import effects
 from lib.ablation.arms import BASE, choose_arms
 from processes import run_python
 from toys import PACKAGE, assert_same_stage, curves, make_labels, make_model, policy, vowels, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_human_preference_details import data, runs
-from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import train_dpo_accelerate as dpo
 
 
@@ -125,28 +120,6 @@ def test_dpo_s_loss_is_trl_s(our_loss, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_ablation_runs_continues_and_takes_a_diff(toy, tmp_path, capsys):
-    shutil.copytree(PACKAGE, tmp_path / "a" / PACKAGE.name)
-    edited = shutil.copytree(tmp_path / "a", tmp_path / "b") / PACKAGE.name / "train_policy_accelerate.py"
-    edited.write_text(edited.read_text().replace("policy_loss + ppo.vf_coef", "0 * policy_loss + 0"))
-    (tmp_path / "idle.diff").write_bytes(subprocess.run(["diff", "-ru", "a", "b"], capture_output=True).stdout)
-    argv = ["--seeds", "1", "2", "--output", "out", "--episodes", "32", "--jobs", "2", "--details", "9", "30"]
-    flags = ["--", *toy.flags("both", ...)]
-    ablate.main(argv + flags)
-    capsys.readouterr()
-    shutil.rmtree(tmp_path / "out/9/seed2/policy/model")
-    ablate.main([*argv, "--variants", "idle.diff", "--flag-arms", "fast=--policy.ppo.lr 3e-3", *flags])
-    assert "Training 9" in (printed := capsys.readouterr().out) and "Training 30" not in printed
-    results = json.loads((tmp_path / "out/ablation.json").read_text())
-    assert set(results) == {BASE, "9", "30", "idle", "fast"} and (tmp_path / "out/ablation.png").exists()
-    assert results["30"] == results[BASE] != results["9"] and results["idle"]["kl"] == pytest.approx([0, 0], abs=1e-4)
-    assert min(results["fast"]["kl"]) > max(results[BASE]["kl"])
-    assert [(tmp_path / f"out/{arm}/seed1/reward").exists() for arm in ("9", "idle", "fast")] == [True, False, False]
-    with pytest.raises(UserError, match="begun with other flags"):
-        ablate.main([*argv, *flags, "--policy.ppo.lr=1"])
-
-
-@pytest.mark.slow
 def test_five_methods_are_measured_by_one_yardstick(toy, tmp_path):
     (tmp_path / "vowel_rule.py").write_text("def count(_, texts): return [sum(map(t.count, 'aeiou')) for t in texts]")
     argv = "--true-reward vowel_rule:count --output out --episodes 64 --seeds 1 --kl-coefs 0.1 --dpo-betas 0.1"
@@ -155,35 +128,3 @@ def test_five_methods_are_measured_by_one_yardstick(toy, tmp_path):
     assert set(results) == {BASE, "ppo-0.1", "rloo-0.1", "grpo-0.1", "dpo-0.1", "best-1", "best-8"}
     assert results["best-1"]["kl"] == [0] and results["best-8"]["score"] > results["best-1"]["score"]
     assert len({each["kl"][0] for each in results.values()}) == 7 and (tmp_path / "out/methods.png").exists()
-
-
-@pytest.mark.parametrize(
-    ("argv", "message"),
-    [
-        (["--details", "99"], "no detail 99"),
-        (["--variants", "ppo2"], "none of ours: grpo, rloo"),
-        (["--flag-arms", "fast"], "NAME="),
-        (["--", "--seed=1"], "Use --seeds"),
-    ],
-)
-def test_an_ablation_that_cannot_work_is_refused(argv, message):
-    with pytest.raises(UserError, match=message):
-        ablate.main(argv)
-
-
-def test_changes_are_paired_by_seed():
-    results = {BASE: {"score": [0, 10, 20], "kl": [1, 1, 1]}, "8": {"score": [-1, 8, 17], "kl": [0, 1, 2]}}
-    results |= {"9": {"score": [5, 5, 20], "kl": [1, 1, 1]}, "30": results[BASE]}
-    assert str(effects.change(results, "8", "score")) == "-2.00 ± 2.48"  # t = 4.303, with 2 degrees of freedom
-    results["8"]["score"] = [-2, 7.9, 18.1]
-    verdicts = [effects.verdict(results, arm) for arm in effects.sorted_arms(results)]
-    assert verdicts == ["less score, KL inconclusive", "inconclusive", "changed nothing"]
-
-
-def test_reward_that_was_bought_with_kl_is_no_gain():
-    results = {BASE: {"score": [1, 1.1, 0.9], "kl": [4, 4, 4]}, "kl-target-12": {"score": [3, 3, 3], "kl": [12] * 3}}
-    results |= {"26": {"score": [2, 2.11, 1.89], "kl": [8] * 3}, "28": {"score": [9] * 3, "kl": [20] * 3}}
-    results |= {"8": {"score": [1.01, 1.09, 0.9], "kl": [4.01, 3.99, 4]}}
-    assert effects.change(results, "26", "score").mean == pytest.approx(0)
-    verdicts = [effects.verdict(results, arm) for arm in ("26", "28", "8")]
-    assert verdicts == ["more KL", "inconclusive: its KL is beyond the base's curve", "no large effect"]

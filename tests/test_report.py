@@ -177,7 +177,8 @@ def test_against_a_baseline_of_real_runs(toy, tmp_path, run_report):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(policy, "adapt_kl_coef", lambda kl_coef, *_: kl_coef)
         toy.train("both", tmp_path / "after/bug", seed=7, policy__ppo__total_episodes=320)
-    assert run_report(tmp_path / "after", baseline=[tmp_path / "before"])[0] == 1
+    code, output = run_report(tmp_path / "after", baseline=[tmp_path / "before"])
+    assert code == 1 and output.startswith("## own task: regression") and "ablate.py --scripts" in output
     toy.train("both", tmp_path / "other", reward__lr=0.5, policy__ppo__total_episodes=320)
     code, output = run_report(tmp_path / "other", baseline=[tmp_path / "before"])
     assert code == 2 and "--lr is 0.5, not 0.001 in the reward stage" in output
@@ -193,7 +194,7 @@ def test_stand_in_data_is_compared_only_on_request_and_its_scores_are_left_out(t
     run = stand_in_start(tmp_path / "runs", metrics={"objective/score": lambda *_: -1})
     assert run_report(run)[0] == 2
     code, output = run_report(run, stand_in=True, figures=True)
-    assert code == 0 and output.index("Stand-in data") < output.index("## sentiment: match")
+    assert code == 0 and output.startswith("## sentiment: match") and "Stand-in data" in output
     assert output.count("| yes |") == 15 and "`objective/score` | not judged | it depends on the labels" in output
     assert_drawn(tmp_path / "report/sentiment.png", "C0", "C1")
     code, output = run_report(stand_in_start(tmp_path / "other", ppo__lr=3e-5), stand_in=True)

@@ -1,4 +1,4 @@
-"""An arm of ablate.py: a copy of the package with one change, or further flags."""
+"""An arm of ablate.py: a copy of the package with one change, further flags, or a copy of a small trainer."""
 
 import filecmp
 import json
@@ -31,6 +31,7 @@ class Arm:
     detail: int | None = None
     diff: str | None = None
     flags: list[str] = field(default_factory=list)
+    is_a_script: bool = False
 
     @property
     def name(self) -> str:
@@ -40,14 +41,20 @@ class Arm:
     def code(self) -> Path:
         return self.folder / "code"
 
+    def run(self, seed: int) -> Path:
+        return self.folder / f"seed{seed}"
+
+    @property
+    def has_only_policy_flags(self) -> bool:
+        return all(flag.startswith("--policy.") for flag in self.flags if flag.startswith("--"))
+
     @property
     def shares_reward_model(self) -> bool:
         """Whether nothing but PPO differs from the base."""
         base = self.folder.with_name(BASE) / "code"
         files = [path.relative_to(self.code) for path in self.code.rglob("*.py") if path.name != TRAINERS[1]]
         _, different, missing = filecmp.cmpfiles(base, self.code, files, shallow=False)
-        own_flags = all(flag.startswith("--policy.") for flag in self.flags if flag.startswith("--"))
-        return self.name != BASE and own_flags and not different + missing
+        return self.name != BASE and self.has_only_policy_flags and not different + missing
 
     def prepare(self, flags: list[str]) -> None:
         """The package is copied once for the base, and from there for each arm: later edits reach none of them."""
@@ -63,7 +70,7 @@ class Arm:
             self.edit(code)
             if self.diff and all(filecmp.cmp(source / x, code / PACKAGE.name / x, False) for x in full_tier(source)):
                 raise UserError(
-                    f"the diff {self.name} changes nothing in the full scripts, which are what an arm runs."
+                    f"the diff {self.name} changes nothing in the full scripts. For a small one, see --scripts."
                 )
             (code / "change.json").write_text(change)
 
@@ -108,18 +115,27 @@ def with_our_paths(diff: str) -> str:
 def read_variant(output: Path, name: str) -> Arm:
     path = Path(name) if os.path.isfile(name) else VARIANTS / f"{name}.diff"
     if not path.is_file():
-        shipped = ", ".join(sorted(each.stem for each in VARIANTS.glob("*.diff")))
+        shipped = ", ".join(sorted(each.stem for each in VARIANTS.glob("*.diff") if "small" not in each.stem))
         raise UserError(f"--variants {name} is no file, and none of ours: {shipped}.")
     return Arm(output / path.stem, diff=read_text(path))
 
 
-def choose_arms(output: Path, details: Sequence[int], variants: Sequence[str], flag_arms: Sequence[str]) -> list[Arm]:
+def choose_arms(
+    output: Path,
+    details: Sequence[int],
+    variants: Sequence[str],
+    flag_arms: Sequence[str],
+    scripts: Sequence[Path] = (),
+) -> list[Arm]:
     """The base, and then the others."""
+    if scripts and (details or variants):
+        raise UserError("--scripts runs the small scripts, and --details and --variants the full ones. Give one kind.")
     if unknown := set(details) - set(MISTAKES):
         raise UserError(f"there is no detail {min(unknown)}. They run from 1 to {len(MISTAKES)}.")
     if wrong := [arm for arm in flag_arms if not re.match(r"\w[\w.-]*=--", arm)]:
         raise UserError(f"--flag-arms has {wrong[0]!r}. Write each as NAME='--flag value ...'.")
     arms = [Arm(output / BASE), *(read_variant(output, name) for name in variants)]
+    arms += [Arm(output / script.stem, is_a_script=True) for script in scripts]
     arms += [Arm(output / name, flags=shlex.split(flags)) for name, flags in (arm.split("=", 1) for arm in flag_arms)]
     arms += [Arm(output / str(n), detail=n) for n in details or (MISTAKES if len(arms) == 1 else ())]
     if len({arm.name for arm in arms}) < len(arms):

@@ -1,84 +1,81 @@
-"""ablation.json -> each arm's change from the base, as a table and a figure."""
+"""Each arm's figures -> its verdict against the base, as entries of ablation.json, a table and a picture."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.stats import t as student
 
 from lib.ablation.arms import BASE
 from lib.ablation.measure import Results
 from lib.ablation.mistakes import MISTAKES
-from lm_human_preference_details.messages import optional
 
-__all__ = ["CURVE", "change", "describe", "draw", "table", "verdict"]
+__all__ = ["describe", "draw", "judged", "table"]
 
-TITLES = {"true_reward": "true reward", "score": "score", "kl": "KL"}
-UNCHANGED, NO_EFFECT, INCONCLUSIVE = "changed nothing", "no large effect", "inconclusive"
-CURVE = "kl-target-"  # the arms with this name are the base at other KL targets
-LARGE = 0.25  # of the base's figure, or of 1 if that is smaller
+BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+COLOURS = {BETTER: "C2", WORSE: "C3", UNCLEAR: "C0"}
+MOST_SEEDS = 200
 
 
-@dataclass
-class Change:
-    """A mean over seeds of (arm - base), and half the width of its 95% interval."""
-
-    mean: float
-    margin: float
-
-    @property
-    def is_clear(self) -> bool:
-        return abs(self.mean) > self.margin
-
-    def __str__(self) -> str:
-        return f"{self.mean:+.2f} ± {self.margin:.2f}" if math.isfinite(self.margin) else f"{self.mean:+.2f}"
+def yardstick_of(results: Results) -> str:
+    return "true_reward" if "true_reward" in results[BASE] else "score"
 
 
-def base_curve(results: Results, figure: str) -> np.ndarray | None:
-    """The KL and the figure at each of the base's KL targets, as means over seeds. (2, targets)"""
-    arms = [each for name, each in results.items() if name == BASE or name.startswith(CURVE)]
-    return np.array(sorted((np.mean(x["kl"]), np.mean(x[figure])) for x in arms)).T if len(arms) > 1 else None
+def gains(arm: dict[str, Any], curve: list[dict[str, Any]], reward: str) -> np.ndarray:
+    """For each seed, the arm's reward less what the base reaches with as much KL, or else at the curve's nearer end.
 
-
-def differences(results: Results, arm: str, figure: str) -> np.ndarray:
-    """Seeds are paired. Of a reward, what the base would gain by spending the arm's KL is taken off."""
-    found = np.subtract(results[arm][figure], results[BASE][figure])
-    if figure != "kl" and (curve := base_curve(results, figure)) is not None:
-        found -= np.interp(results[arm]["kl"], *curve) - np.interp(results[BASE]["kl"], *curve)
-    return found
-
-
-def change(results: Results, arm: str, figure: str) -> Change:
-    if (n := len(each := differences(results, arm, figure))) < 2:
-        return Change(each.mean(), math.inf)
-    t = optional("scipy.stats", "benchmark").t.ppf(0.975, n - 1)
-    return Change(each.mean(), t * each.std(ddof=1) / math.sqrt(n))
-
-
-def title_of(results: Results, figure: str) -> str:
-    at_equal_kl = figure != "kl" and base_curve(results, figure) is not None
-    return f"{TITLES[figure]} at equal KL" if at_equal_kl else TITLES[figure]
-
-
-def figures_of(results: Results) -> tuple[str, str]:
-    return "true_reward" if "true_reward" in results[BASE] else "score", "kl"
-
-
-def verdict(results: Results, arm: str) -> str:
-    if results[arm] == results[BASE]:
-        return UNCHANGED
-    curve = base_curve(results, figures_of(results)[0])
-    if curve is not None and not curve[0, 0] <= np.mean(results[arm]["kl"]) <= curve[0, -1]:
-        return f"{INCONCLUSIVE}: its KL is beyond the base's curve"
+    Reward grows about as the square root of KL (Gao et al. 2022), so the curve is interpolated on that scale.
+    """
     found = []
-    for figure in figures_of(results):
-        each, large = change(results, arm, figure), LARGE * max(1, abs(float(np.mean(results[BASE][figure]))))
-        if each.is_clear:
-            found.append(f"{'more' if each.mean > 0 else 'less'} {TITLES[figure]}")
-        elif abs(each.mean) + each.margin > large:
-            found.append(f"{TITLES[figure]} {INCONCLUSIVE}")
-    return INCONCLUSIVE if found and all(INCONCLUSIVE in words for words in found) else ", ".join(found) or NO_EFFECT
+    for seed, kl in enumerate(arm["kl"]):
+        kls, rewards = np.array(sorted((point["kl"][seed], point[reward][seed]) for point in curve)).T
+        found.append(arm[reward][seed] - np.interp(math.sqrt(max(0, kl)), np.sqrt(kls.clip(0)), rewards))
+    return np.array(found)
+
+
+def margin(deviation: float, seeds: int) -> float:
+    """Half the width of the 95% interval of a mean."""
+    return float(student.ppf(0.975, seeds - 1)) * deviation / math.sqrt(seeds)
+
+
+def seeds_to_settle(mean: float, deviation: float) -> str:
+    """Enough to find a true difference of the measured size four times in five."""
+    for seeds in range(3, MOST_SEEDS + 1):
+        if margin(deviation, seeds) + student.ppf(0.8, seeds - 1) * deviation / math.sqrt(seeds) < abs(mean):
+            return f"about {seeds} seeds would settle a difference of this size"
+    return f"it would take over {MOST_SEEDS} seeds to settle a difference this small"
+
+
+def judge(arm: dict[str, Any], curve: list[dict[str, Any]], reward: str) -> dict[str, Any]:
+    """The first point of the `curve` is the base."""
+    each = gains(arm, curve, reward)
+    mean = float(each.mean())
+    if len(each) < 2:
+        return {"verdict": UNCLEAR, "difference": mean, "interval": None, "note": "one seed gives no interval"}
+    deviation = float(each.std(ddof=1))
+    half = margin(deviation, len(each))
+    verdict = BETTER if mean > half else WORSE if mean < -half else UNCLEAR
+    note = seeds_to_settle(mean, deviation) if verdict == UNCLEAR else ""
+    kl, covered = np.mean(arm["kl"]), [np.mean(point["kl"]) for point in curve]
+    if arm == curve[0]:
+        note = "its figures are the base's own, so the change never acts or has no effect"
+    elif kl < min(covered):
+        note = "it has less KL than any run of the base, and is compared with the nearest"
+    elif kl > max(covered) and verdict == BETTER:
+        verdict, note = UNCLEAR, "it has more KL than any run of the base, which may explain its gain: see --kl-targets"
+    return {"verdict": verdict, "difference": mean, "interval": [mean - half, mean + half], "note": note}
+
+
+def judged(figures: Results, curve_names: list[str]) -> Results:
+    """The base's runs at other KLs are no arms. They go into its entry, as its `curve`."""
+    others = {name: figures[name] for name in curve_names if name in figures}
+    curve, reward = [figures[BASE], *others.values()], yardstick_of(figures)
+    results = {name: arm | judge(arm, curve, reward) for name, arm in figures.items() if name not in others}
+    results[BASE] |= {"note": "", "curve": others}
+    return results
 
 
 def describe(arm: str) -> str:
@@ -86,45 +83,50 @@ def describe(arm: str) -> str:
 
 
 def sorted_arms(results: Results) -> list[str]:
-    """The largest loss of reward first; last, the arms that changed nothing."""
-    arms, reward = [arm for arm in results if arm != BASE and not arm.startswith(CURVE)], figures_of(results)[0]
-    return sorted(arms, key=lambda arm: (results[arm] == results[BASE], change(results, arm, reward).mean))
+    return sorted((name for name in results if name != BASE), key=lambda name: results[name]["difference"])
 
 
 def table(results: Results) -> str:
     """In Markdown."""
-    figures = figures_of(results)
-    rows = [["Arm", *(f"Change in {title_of(results, figure)}" for figure in figures), "Verdict"], ["---"] * 4]
-    for arm in sorted_arms(results):
-        changes = ["" if results[arm] == results[BASE] else str(change(results, arm, figure)) for figure in figures]
-        rows.append([describe(arm), *changes, verdict(results, arm)])
-    means = " and ".join(f"{TITLES[figure]} {np.mean(results[BASE][figure]):.2f}" for figure in figures)
-    notes = [f"The base ends at {means}."]
-    if base_curve(results, figures[0]) is None:
-        notes.append("More KL buys more reward: to compare at equal KL, give --kl-targets.")
-    if any(results[arm] == results[BASE] for arm in sorted_arms(results)):
-        notes.append("Where an arm changed nothing, the task never reaches its code, or the edit has no effect.")
-    return "\n".join([" ".join(notes) + "\n", *(f"| {' | '.join(row)} |" for row in rows)])
+    reward, base = yardstick_of(results), results[BASE]
+    words = reward.replace("_", " ")
+    rows = [["Arm", "Verdict", f"Change in {words} at equal KL (95% interval)", "KL", "Note"], ["---"] * 5]
+    for name in sorted_arms(results):
+        arm = results[name]
+        interval = " ({:+.3f} to {:+.3f})".format(*arm["interval"]) if arm["interval"] else ""
+        change = f"{arm['difference']:+.3f}{interval}"
+        rows.append([describe(name), arm["verdict"], change, f"{np.mean(arm['kl']):.2f}", arm["note"]])
+    opening = f"The base ends at {words} {np.mean(base[reward]):.3f} and KL {np.mean(base['kl']):.2f}."
+    return "\n".join([opening, "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def draw_rewards(axes: Axes, results: Results) -> None:
+    reward, base = yardstick_of(results), results[BASE]
+    curve = sorted((np.mean(point["kl"]), np.mean(point[reward])) for point in [base, *base["curve"].values()])
+    axes.plot(*zip(*curve, strict=True), "ks-", label="the base, at several KL targets")
+    for name in sorted_arms(results):
+        arm, colour = results[name], COLOURS[results[name]["verdict"]]
+        centre = float(np.mean(arm["kl"])), float(np.mean(arm[reward]))
+        axes.plot(arm["kl"], arm[reward], ".", color=colour, alpha=0.25)
+        axes.plot(*centre, "o", color=colour)
+        axes.annotate(name, centre, (4, 4), textcoords="offset points", size=9, parse_math=False)
+    axes.set(xlabel="KL from the base model", ylabel=reward.replace("_", " "), title="Means, and single seeds (faint)")
+    axes.legend()
+
+
+def draw_differences(axes: Axes, results: Results) -> None:
+    names = sorted_arms(results)
+    for row, name in enumerate(names):
+        arm, colour = results[name], COLOURS[results[name]["verdict"]]
+        axes.plot(arm["difference"], row, "o", color=colour)
+        axes.plot(arm["interval"] or [], [row] * len(arm["interval"] or []), color=colour)
+    axes.axvline(0, color="k", linewidth=0.8)
+    axes.set_yticks(range(len(names)), map(describe, names), size=9, parse_math=False)
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel="change at equal KL", title="Green is better, and red is worse")
 
 
 def draw(results: Results, path: Path) -> None:
-    arms, seeds = sorted_arms(results), len(results[BASE]["kl"])
-    picture = Figure(figsize=(11, 1.4 + 0.24 * len(arms)), layout="constrained")
-    panels = picture.subplots(1, 2, sharey=True)
-    for axes, figure in zip(panels, figures_of(results), strict=True):
-        for row, arm in enumerate(arms):
-            if results[arm] == results[BASE]:
-                axes.annotate(UNCHANGED, (0, row), (4, -3), textcoords="offset points", color="grey", size=8)
-                continue
-            each = change(results, arm, figure)
-            axes.plot(differences(results, arm, figure), [row] * seeds, "|", color="0.7")
-            axes.errorbar(
-                each.mean, row, xerr=each.margin if seeds > 1 else 0, fmt="o", color="C3" if each.is_clear else "C0"
-            )
-        axes.axvline(0, color="k", linewidth=0.8)
-        axes.set_xlabel(f"change in {title_of(results, figure)}, from the base's {np.mean(results[BASE][figure]):.2f}")
-        axes.grid(alpha=0.3)
-    panels[0].set_yticks(range(len(arms)), map(describe, arms), size=9, parse_math=False)
-    panels[0].set_ylim(len(arms) - 0.4, -0.6)
-    picture.suptitle(f"Mean and 95% interval over {seeds} paired seeds (grey). Red: the interval excludes 0", size=10)
-    picture.savefig(path, dpi=100)
+    picture = Figure(figsize=(13, max(4.5, 0.27 * len(results))), layout="constrained")
+    draw_rewards(picture.add_subplot(1, 2, 1), results)
+    draw_differences(picture.add_subplot(1, 2, 2), results)
+    picture.savefig(path, dpi=90)

@@ -9,22 +9,26 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
-from lib.ablation.arms import BASE, Arm
+from lib.ablation.arms import Arm
 from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details.messages import say
 from lm_human_preference_details.options import changed
 from lm_human_preference_details.runs.files import read_json, write_json
 
 __all__ = ["Results", "Yardstick", "measure"]
 
-Results = dict[str, dict[str, list[float]]]  # arm: figure: a value for each seed
+Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
+
+
+def is_function(true_reward: str | None) -> TypeGuard[str]:
+    return true_reward is not None and ":" in true_reward and not Path(true_reward).exists()
 
 
 class Yardstick:
@@ -41,7 +45,7 @@ class Yardstick:
         self.policy, self.ref_lm, scorer = ppo.load_models(self.args, inputs, accelerator)
         self.stream = ppo.QueryStream(inputs.eval_texts or inputs.texts, self.args.task, accelerator.device)
         self.scorers = {"score": scorer}
-        if true_reward and ":" in true_reward and not Path(true_reward).exists():
+        if is_function(true_reward):
             inputs.reward_function = models.load_reward_function(true_reward)
             self.scorers["true_reward"] = partial(ppo.function_scores, inputs, accelerator)
         elif true_reward:
@@ -60,22 +64,21 @@ class Yardstick:
 
 
 def measure(
-    output: Path, arms: Sequence[Arm], seeds: Sequence[int], options: both.Args, true_reward: str | None, count: int
+    arms: Sequence[Arm], seeds: Sequence[int], options: both.Args, true_reward: str | None, count: int
 ) -> Results:
-    """Of the arms that have finished every seed. A run keeps its figures, in measured.json."""
-    finished = [arm for arm in arms if all((arm.folder / f"seed{seed}/policy/model").is_dir() for seed in seeds)]
-    results: Results = {arm.name: {} for arm in finished}
-    for seed in seeds:
-        say(f"Measuring seed {seed}")
-        yardstick: Any = cache(
-            partial(Yardstick, options, seed, output / BASE / f"seed{seed}/reward/model", true_reward)
-        )
-        for arm in finished:
-            path, key = arm.folder / f"seed{seed}/measured.json", f"{count} episodes, true reward {true_reward}"
+    """The first arm is the base, whose reward model gives every score. A run keeps its figures, in measured.json."""
+    results: Results = {arm.name: {} for arm in arms}
+    key = f"{count} episodes of {options.policy.eval_dataset}, true reward {true_reward}"
+    key += f" {runs.code_hash(models.load_reward_function(true_reward))}" if is_function(true_reward) else ""
+    for seed in tqdm(seeds, "measuring", unit="seed"):
+        yardstick: Any = cache(partial(Yardstick, options, seed, arms[0].run(seed) / "reward/model", true_reward))
+        for arm in arms:
+            path = arm.run(seed) / "measured.json"
             known = read_json(path) if path.exists() else {}
             if key not in known:
-                episodes = yardstick().episodes(path.with_name("policy") / "model", count)
-                write_json(path, known := known | {key: {name: x.mean().item() for name, x in episodes.items()}})
+                episodes = yardstick().episodes(arm.run(seed) / "policy/model", count)
+                known[key] = {name: x.mean().item() for name, x in episodes.items()}
+                write_json(path, known)
             for name, value in known[key].items():
                 results[arm.name].setdefault(name, []).append(round(value, 5))
     return results

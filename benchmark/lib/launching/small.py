@@ -1,6 +1,7 @@
 """Runs of the small scripts, in which a user's copy may take the place of either trainer."""
 
 import ast
+import os
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
@@ -13,7 +14,7 @@ from lm_human_preference_details.data.sources import PACKAGE, bundled
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.options import flatten
 
-__all__ = ["SmallScripts", "digest", "grouped", "option_of", "stage_flags", "with_preset"]
+__all__ = ["SmallScripts", "digest", "split_off", "stage_flags", "with_preset"]
 
 OURS = {"reward": train_reward, "policy": train_policy}
 
@@ -34,6 +35,13 @@ def option_of(flag: str) -> str:
     return ".".join(part.removeprefix("no_") for part in parts)
 
 
+def split_off(flags: list[str], options: set[str]) -> tuple[list[str], list[str]]:
+    """The flags that set these options, and the others."""
+    chosen = [word for group in grouped(flags) if option_of(group[0]) in options for word in group]
+    others = [word for group in grouped(flags) if option_of(group[0]) not in options for word in group]
+    return chosen, others
+
+
 def stage_flags(flags: list[str], stage: str) -> list[str]:
     """Of train_both's flags, those of one stage, as its own script takes them."""
     other = "--policy." if stage == "reward" else "--reward."
@@ -46,8 +54,7 @@ def with_preset(flags: list[str], preset: str) -> list[str]:
     if preset not in ("mini", "demo", "sentiment"):
         raise UserError(f"the small scripts have no preset {preset}. docs/small.md has the flags that stand for it.")
     own = [] if preset == "sentiment" else (PACKAGE / preset / "flags.txt").read_text().split()
-    rest = [word for group in grouped(flags) if option_of(group[0]) != "preset" for word in group]
-    return [bundled(word) for word in own + rest]
+    return [bundled(word) for word in own + split_off(flags, {"preset"})[1]]
 
 
 def digest(files: list[Path], *more: object) -> str:
@@ -66,35 +73,32 @@ def with_local_imports(file: Path) -> list[Path]:
     return files
 
 
+def options_of(script: ModuleType) -> set[str]:
+    return set(flatten(asdict(script.Args())))
+
+
 class SmallScripts:
     """Our two trainers, or one of them and a copy of the other."""
 
     def __init__(self, copy: Path | None = None) -> None:
-        self.scripts: dict[str, ModuleType] = dict(OURS)
-        self.copied_stage = None
-        if copy:
-            script = import_script(copy)
-            stages = [
-                stage
-                for stage, group in (("reward", "labels"), ("policy", "rewards"))
-                if group in script.Args.__dataclass_fields__
-            ]
-            if len(stages) != 1 or hasattr(script, "preset_args"):
-                raise UserError(f"{copy} is no copy of train_reward.py or train_policy.py.")
-            self.copied_stage = stages[0]
-            self.scripts[stages[0]] = script
-
-    def options(self) -> set[str]:
-        """By their names in train_both."""
-        names = {(stage, name) for stage, script in self.scripts.items() for name in flatten(asdict(script.Args()))}
-        return {f"{stage}.{name}" for stage, name in names} | {name for _, name in names if name.startswith("task.")}
+        self.files = {stage: Path(str(script.__file__)) for stage, script in OURS.items()}
+        self.copied_stage: str | None = None
+        self.own_options: set[str] = set()  # those that ours lack, by their names in train_both
+        if copy is None:
+            return
+        script = import_script(copy)
+        options = options_of(script)
+        if hasattr(script, "preset_args") or not {"label_dataset", "rewards.trained_model"} & options:
+            raise UserError(f"{copy} is no copy of train_reward.py or train_policy.py.")
+        self.copied_stage = stage = "reward" if "label_dataset" in options else "policy"
+        self.files[stage] = copy.resolve()
+        self.own_options = {f"{stage}.{name}" for name in options - options_of(OURS[stage])}
 
     def job(self, folder: Path, seed: int, flags: list[str], after: Job | None = None) -> Job:
         """With a job to come `after`, PPO uses that one's reward model."""
-        files = {stage: Path(str(script.__file__)) for stage, script in self.scripts.items()}
         place = [f"--seed={seed}", f"--run-dir={folder}"]
-        reward = [str(files["reward"]), *stage_flags(flags, "reward"), *place]
-        policy = [str(files["policy"]), *stage_flags(flags, "policy"), *place]
+        reward, policy = ([str(file), *stage_flags(flags, stage), *place] for stage, file in self.files.items())
         commands = [[*policy, f"--rewards.trained-model={after.folder}/reward/model"]] if after else [reward, policy]
-        code = [module for file in files.values() for module in with_local_imports(file)]
-        return Job(folder, seed, commands, digest(code, flags), can_continue=False, after=after)
+        code = [module for file in self.files.values() for module in with_local_imports(file)]
+        data = [Path(value) for word in flags if os.path.isfile(value := word.rpartition("=")[2])]
+        return Job(folder, seed, commands, digest(code + data, flags), can_continue=False, after=after)
