@@ -3,28 +3,27 @@
     python benchmark/atari.py             # train what is missing, then draw
     python benchmark/atari.py --redraw    # only draw, from the stored results
 
-docs/gym.md has the results.
+docs/results.md has the results.
 """
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
+from lib.figures import FigureArgs, measure_and_draw
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_gym
 from lm_human_preference_details.messages import plain_errors, say
 
-HERE = Path(__file__).parent
 GAME = "ALE/CrazyClimber-v5"
 
 
 @dataclass
-class Args:
+class Args(FigureArgs):
     """Run and draw the Atari experiment."""
 
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -32,10 +31,6 @@ class Args:
     control_seeds: tuple[int, ...] = tuple(range(1, 11))
     """of the same with random labels. Such a predictor leans one way or the other, so it takes more"""
     runs_dir: Path = Path("runs/atari")
-    results: Path = HERE / "results/atari.json"
-    figure: Path = HERE.parent / "static/atari.png"
-    redraw: bool = False
-    """only draw, from the stored results"""
 
 
 def random_play(labeler: Any, seed: int, runs_dir: Path) -> dict[str, float]:
@@ -55,11 +50,15 @@ def measure(args: Args) -> dict[str, Any]:
     return results | {"agent": [{name: line.get(name) for name in kept} for line in runs.read_metrics(weights.parent)]}
 
 
-def draw(results: dict[str, Any], random_return: float, path: Path) -> None:
+def return_of_random_play(results: dict[str, Any]) -> float:
+    return float(np.mean([seed["true_return"] for seed in results["oracle"]]))
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
     returns, accuracy = (figure := Figure(figsize=(10, 3.4), layout="constrained")).subplots(1, 2)
     steps, true_return, held_out = np.array([list(line.values()) for line in results["agent"]], float).T
     returns.plot(steps / 1000, true_return, label="from the oracle's labels")
-    returns.axhline(random_return, color="C7", linestyle=":", label="a random policy")
+    returns.axhline(return_of_random_play(results), color="C7", linestyle=":", label="a random policy")
     returns.set(title=GAME, xlabel="thousands of steps", ylabel="true return", ylim=0)
     returns.legend()
     accuracy.plot(steps / 1000, held_out, ".")
@@ -69,15 +68,13 @@ def draw(results: dict[str, Any], random_return: float, path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    if not args.redraw:
-        args.results.write_text(json.dumps(measure(args)) + "\n")
-    results = json.loads(args.results.read_text())
+    results = measure_and_draw("atari", args, measure, draw)
     for labeler in ("oracle", "random"):
         say(f"Held-out accuracy with {labeler} labels: {[round(seed['accuracy'], 2) for seed in results[labeler]]}")
-    random_return = float(np.mean([seed["true_return"] for seed in results["oracle"]]))
     late = np.mean([line["true_return"] for line in results["agent"][-10:]])
-    say(f"True return: {late:.0f} in the agent's last ten updates, {random_return:.0f} for a random policy")
-    draw(results, random_return, args.figure)
+    say(
+        f"True return: {late:.0f} in the agent's last ten updates, {return_of_random_play(results):.0f} for a random policy"
+    )
 
 
 if __name__ == "__main__":

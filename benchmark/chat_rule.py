@@ -1,4 +1,4 @@
-"""The three small steps around the trainers in docs/chat.md. The planted rule: a reply should open with "The".
+"""The three small steps around the trainers in docs/results.md. The planted rule: a reply should open with "The".
 
 python benchmark/chat_rule.py prompts --output prompts.jsonl
 python benchmark/chat_rule.py label samples.jsonl --output pairs.jsonl

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import rlhf_distillation
 import tyro
+from lib.figures import FigureArgs, measure_and_draw
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
@@ -19,11 +20,9 @@ from lm_human_preference_details.extras import train_distillation as distillatio
 from lm_human_preference_details.extras.lib.distillation import STYLES, plot_curves
 from lm_human_preference_details.messages import plain_errors, say
 
-HERE = Path(__file__).parent
-
 
 @dataclass
-class Args:
+class Args(FigureArgs):
     """Run and draw the distillation experiments."""
 
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -31,10 +30,6 @@ class Args:
     rlhf_runs: tuple[str, ...] = ()
     """PPO runs of your own to distil into distilgpt2, in place of those of rlhf_distillation.py"""
     runs_dir: Path = Path("runs/distillation_curves")
-    results: Path = HERE / "results/distillation_curves.json"
-    figure: Path = HERE.parent / "static/distillation_curves.png"
-    redraw: bool = False
-    """only draw, from the stored results"""
 
 
 def evaluation(stage: Path) -> dict[str, Any]:
@@ -89,10 +84,7 @@ def draw(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    if not args.redraw:
-        args.results.write_text(json.dumps(measure(args)) + "\n")
-    results = json.loads(args.results.read_text())
-    draw(results, args.figure)
+    results = measure_and_draw("distillation_curves", args, measure, draw)
     for title, seeds in results.items():
         figures = (f"{name} {[seed[name] for seed in seeds]}" for name in seeds[0] if name != "curves")
         say(f"{title}: {', '.join(figures)}")

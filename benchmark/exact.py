@@ -4,7 +4,7 @@
     python benchmark/exact.py --script my_train_policy.py  # your copy of either
     python benchmark/exact.py --details 6 26 --variants grpo --seeds 1 2 3 --longer
 
-It needs no download and no data. Flags after a lone -- go to the trainer. docs/ablation.md has the results.
+It needs no download and no data. Flags after a lone -- go to the trainer. docs/results.md has the results.
 """
 
 import json

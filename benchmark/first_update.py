@@ -7,7 +7,6 @@ The queries are sentences of the books, spelled as BookCorpus spells them. OpenA
 statistics do not depend on them, and a sentiment classifier gives the scores for the step.
 """
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 import tyro
 from accelerate import Accelerator
+from lib.figures import FigureArgs, measure_and_draw
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM
 
@@ -26,7 +26,6 @@ from lm_human_preference_details.data.books import SENTENCE_END
 from lm_human_preference_details.extras.judge import SENTIMENT
 from lm_human_preference_details.messages import plain_errors, say
 
-HERE = Path(__file__).parent
 REFERENCE_ENTROPY = 53.1  # reference/README.md
 # Huang, Liu and von Werra, "The N Implementation Details of RLHF with PPO": in the second epoch.
 PUBLISHED_APPROXKL = {"TensorFlow-style Adam": 0.000375, "PyTorch Adam": 0.002367}
@@ -35,16 +34,12 @@ ENTROPY_BINS = np.linspace(0, 110, 23)
 
 
 @dataclass
-class Args:
+class Args(FigureArgs):
     """Measure the first update on GPT-2 124M."""
 
     books: str | None = None
     """a text file, or a folder of them"""
     seed: int = 1
-    results: Path = HERE / "results/first_update.json"
-    figure: Path = HERE.parent / "static/first_update.png"
-    redraw: bool = False
-    """only draw, from the stored results"""
 
 
 def as_in_bookcorpus(sentence: str) -> str:
@@ -94,7 +89,10 @@ def kl_with_bfloat16_reference(rollout: ppo.Rollout, args: ppo.Args, accelerator
     return {"bfloat16_kl": kl.mean().item(), "bfloat16_kl_std": kl.std().item()}
 
 
-def measure(books: str, seed: int) -> dict[str, Any]:
+def measure(given: Args) -> dict[str, Any]:
+    books, seed = given.books, given.seed
+    if not books:
+        raise checks.UserError("--books is needed: a novel as a text file, or a folder of them.")
     accelerator, args = runs.connect(single_process=True), ppo.preset_args("sentiment")
     args.task.truncate_token, args.ppo.micro_batch_size, args.ppo.sampling_micro_batch_size = 13, 16, 64
     tokenizer, task, B = models.load_tokenizer(args.base_model), args.task, args.ppo.batch_size
@@ -151,12 +149,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    if not args.redraw:
-        if not args.books:
-            raise checks.UserError("--books is needed: a novel as a text file, or a folder of them.")
-        args.results.write_text(json.dumps(measure(args.books, args.seed)) + "\n")
-    results = json.loads(args.results.read_text())
-    draw(results, args.figure)
+    results = measure_and_draw("first_update", args, measure, draw)
     for name, part in {"first rollout": results, **results["adam"]}.items():
         say(f"{name}: " + ", ".join(f"{key} {value:.4g}" for key, value in part.items() if isinstance(value, float)))
 

@@ -4,34 +4,29 @@ python benchmark/gym_curves.py             # train what is missing, then draw
 python benchmark/gym_curves.py --redraw    # only draw, from the stored results
 """
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
+from lib.figures import FigureArgs, measure_and_draw
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.extras import train_gym
 from lm_human_preference_details.messages import plain_errors, say
 
-HERE = Path(__file__).parent
 ENVIRONMENTS = ("CartPole-v1", "Pendulum-v1")
 COLOURS = {"oracle": "C0", "flipped": "C3", "random": "C7"}
 
 
 @dataclass
-class Args:
+class Args(FigureArgs):
     """Run and draw the gymnasium experiments."""
 
     seeds: tuple[int, ...] = (1, 2, 3)
     runs_dir: Path = Path("runs/gym_curves")
-    results: Path = HERE / "results/gym_curves.json"
-    figure: Path = HERE.parent / "static/gym_curves.png"
-    redraw: bool = False
-    """only draw, from the stored results"""
 
 
 def true_returns(env_id: str, labeler: Any, args: Args) -> list[list[float]]:
@@ -42,6 +37,10 @@ def true_returns(env_id: str, labeler: Any, args: Args) -> list[list[float]]:
         train_gym.train(replace(train_gym.default_args(env_id), labeler=labeler, seed=seed, run_dir=str(folder)))
         curves.append([round(line["true_return"], 1) for line in runs.read_metrics(folder / "gym")])
     return curves
+
+
+def measure(args: Args) -> dict[str, dict[str, list[list[float]]]]:
+    return {env_id: {each: true_returns(env_id, each, args) for each in COLOURS} for env_id in ENVIRONMENTS}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -62,11 +61,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    if not args.redraw:
-        results = {env_id: {each: true_returns(env_id, each, args) for each in COLOURS} for env_id in ENVIRONMENTS}
-        args.results.write_text(json.dumps(results) + "\n")
-    results = json.loads(args.results.read_text())
-    draw(results, args.figure)
+    results = measure_and_draw("gym_curves", args, measure, draw)
     for env_id, labelers in results.items():
         for labeler, seeds in labelers.items():
             last = [curve[-1] for curve in seeds]

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
+from lib.figures import FigureArgs, measure_and_draw
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
@@ -26,14 +27,13 @@ from lm_human_preference_details.extras import judge, sample
 from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 
-HERE = Path(__file__).parent
 DIRECT = "true reward"
 TRUE_REWARD_STD = 6.0  # roughly, on the base model's samples; a reward model's scores have 1
 UPDATES_IN_A_POINT = 4
 
 
 @dataclass
-class Args:
+class Args(FigureArgs):
     """Run and draw the mock-sentiment experiment."""
 
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -43,9 +43,6 @@ class Args:
     frontier_samples: int = 128
     """base-model samples of each query, reweighted to estimate the best possible policy"""
     runs_dir: Path = Path("runs/mock_sentiment")
-    results: Path = HERE / "results/mock_sentiment.json"
-    figure: Path = HERE.parent / "static/mock_sentiment.png"
-    redraw: bool = False
 
 
 def train_arm(num_labels: int | None, seed: int, runs_dir: Path) -> Path:
@@ -151,10 +148,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def main(args: Args) -> None:
-    if not args.redraw:
-        args.results.write_text(json.dumps(measure(args)) + "\n")
-    results = json.loads(args.results.read_text())
-    draw(results, args.figure)
+    results = measure_and_draw("mock_sentiment", args, measure, draw)
     for arm, seeds in results["arms"].items():
         last = {name: points(seeds, name)[:, -2:].mean(1) for name in ("kl", "score", "true_reward")}
         numbers = ", ".join(f"{name} {values.mean():.2f} +- {values.std():.2f}" for name, values in last.items())

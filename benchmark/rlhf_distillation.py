@@ -3,7 +3,7 @@
     python benchmark/rlhf_distillation.py --seed 1 --output runs/rlhf_distillation
 
 The prompts say nothing of the topic, so the distilled model can learn it only from the `reward:` lines that follow its
-own completions. docs/distillation.md has the results.
+own completions. docs/results.md has the results.
 """
 
 from collections.abc import Callable

@@ -4,7 +4,7 @@
     python benchmark/speed.py --json speed.json
 
 Each contestant runs in a fresh process, on the same model, tokens, micro-batch, precision and threads.
-Ours is each trainer's own `train()`, stopped after the last timed step. docs/speed.md has the method and figures.
+Ours is each trainer's own `train()`, stopped after the last timed step. docs/results.md has the figures.
 """
 
 import importlib.util

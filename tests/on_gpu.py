@@ -1,4 +1,4 @@
-"""`make test-gpu`: the parity cases, resuming, each precision and the speed benchmark on CUDA, then a summary.
+"""`make test-gpu`: parity, the mini benchmark, resuming, each precision and speed on CUDA, then a summary.
 
 With --rehearse it takes the same steps on the CPU, with a small benchmark.
 """
@@ -20,6 +20,7 @@ from lm_human_preference_details.messages import plain_errors
 ROOT = Path(__file__).parents[1]
 TESTS = {
     "parity": ["tests/test_parity.py"],
+    "the mini benchmark": ["tests/test_mini.py", "-m", "", "-k", "small_scripts_match or full_scripts_match"],
     "resuming": ["tests/test_resume.py", "-k", "crashed_run"],
     "precisions": [
         "tests/test_fast_paths.py",

@@ -1,6 +1,6 @@
 """The README's main command against a stand-in hub, through a kill and an offline restart.
 
-    PYTHONPATH=benchmark python tests/rehearsal.py FOLDER --books FOLDER_OF_NOVELS    # figures: docs/speed.md
+    PYTHONPATH=benchmark python tests/rehearsal.py FOLDER --books FOLDER_OF_NOVELS    # figures: docs/results.md
 
 Only the model is small. test_hub.py runs a short form.
 """

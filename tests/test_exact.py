@@ -11,7 +11,7 @@ import torch
 from lib.ablation.arms import choose_arms
 from lib.optimum import results, theory
 from lib.optimum.task import Task, kl
-from toys import ROOT, assert_drawn, policy, small_policy
+from toys import assert_drawn, policy, small_policy
 
 from lm_human_preference_details.messages import UserError
 
@@ -84,13 +84,3 @@ def test_verdicts_tell_slow_from_wrong():
     found = {name: {"gap_closed": [a]} | ({"gap_closed_longer": [b]} if b else {}) for name, (a, b) in arms.items()}
     verdicts = [results.verdict(found, name) for name in found]
     assert verdicts == ["", "changed nothing", "does not matter", "slower", "wrong answer"]
-
-
-@pytest.mark.parametrize("name", ["exact", "exact_chat"])
-def test_the_page_shows_the_stored_results(name):
-    stored, page = (
-        json.loads((ROOT / f"benchmark/results/{name}.json").read_text()),
-        (ROOT / "docs/ablation.md").read_text(),
-    )
-    rows = results.table(stored).splitlines()
-    assert all(row in page for row in rows if "does not matter" not in row and "changed nothing" not in row)
