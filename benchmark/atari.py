@@ -72,9 +72,7 @@ def main(args: Args) -> None:
     for labeler in ("oracle", "random"):
         say(f"Held-out accuracy with {labeler} labels: {[round(seed['accuracy'], 2) for seed in results[labeler]]}")
     late = np.mean([line["true_return"] for line in results["agent"][-10:]])
-    say(
-        f"True return: {late:.0f} in the agent's last ten updates, {return_of_random_play(results):.0f} for a random policy"
-    )
+    say(f"True return: {late:.0f} in the agent's last ten updates, {return_of_random_play(results):.0f} at random")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import tyro
 from lib.figures import FigureArgs, measure_and_draw
+from lib.reporting.curves import REFERENCE
 from matplotlib.figure import Figure
 
 from lm_human_preference_details import runs
@@ -124,7 +125,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
             base = results["frontier"][0][1]
             gap.plot(updates, score.mean(0), "o:", color=colour, label=f"{arm}: learned score")
             gap.plot(updates, (true.mean(0) - base) / TRUE_REWARD_STD, "o-", color=colour, label=f"{arm}: true reward")
-    with (HERE / "reference/paper_mock_frontier.csv").open() as file:
+    with (REFERENCE / "paper_mock_frontier.csv").open() as file:
         rows = list(csv.DictReader(file))
     styles = {"optimal": "k--", "5000 labels": "C3o-", "20000 labels": "C1o-", "60000 labels": "C0o-", "direct": "C2o-"}
     for series, style in styles.items():

@@ -4,8 +4,10 @@ import ast
 import gzip
 import inspect
 import json
+import os
 import random
 import shutil
+import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -365,6 +367,35 @@ def test_a_reward_model_that_reads_chats_is_refused(toy, tmp_path):
     )
     with pytest.raises(SystemExit, match="reads chats"):
         toy.train_small("policy", "run", rewards__trained_model=chat)
+
+
+@pytest.mark.slow
+def test_the_documented_commands_for_the_other_tasks_run_online_and_then_offline(tmp_path, server, gpt2_tokenizer):
+    """A tiny model takes GPT-2's place, a local server that of OpenAI's, and further flags shorten the runs."""
+    sentences = [f"The {one} was {other}. So it goes." for one in WORDS for other in WORDS]
+    hub.add_bookcorpus(tmp_path, sentences, rows=100)
+    hub.add_labels(tmp_path, sentences, gpt2_tokenizer, count=40)
+    mirror = tmp_path / "datasets/vwxyzjn/lm-human-preferences/main"
+    shutil.copytree(mirror / "sentiment", mirror / "descriptiveness")
+    for task in ("tldr", "cnndm"):
+        shutil.copy(mirror / "sentiment/offline_5k.json", hub.place(server.folder, f"{task}/online_45k.json"))
+    posts = hub.place(tmp_path, "datasets/vwxyzjn/summarize_from_feedback_tldr_3_filtered/main/train.jsonl")
+    write_jsonl(posts, [{"post": text, "summary": "no"} for text in sentences])
+    articles = hub.place(tmp_path, "datasets/abisee/cnn_dailymail/main/3.0.0/train.jsonl")
+    write_jsonl(articles, [{"article": text, "highlights": "no"} for text in sentences])
+    card = "---\nconfigs:\n- config_name: 3.0.0\n  data_files: 3.0.0/train.jsonl\n---\n"
+    (articles.parents[1] / "README.md").write_text(card)
+    make_model(tmp_path / "base", tokenizer=gpt2_tokenizer, num_hidden_layers=1, max_position_embeddings=600)
+    for stage, source in SOURCES.items():
+        Path(f"train_{stage}.py").write_text(source.replace(small_reward.OPENAI, server.url))
+    short = "--base-model base --reward.labels.num-train 32 --reward.normalize-samples 4 --reward.rollout-batch-size 4"
+    short += " --policy.ppo.total-episodes 8 --policy.ppo.batch-size 8 --policy.ppo.noptepochs 1"
+    commands = (ROOT / "docs/small.md").read_text().split("```bash")[-1].split("```")[0]
+    script = f'set -e; python() {{ {sys.executable} "$@" {short}; }}; {commands}'
+    with hub.serving(tmp_path) as stand_in:
+        subprocess.run(["bash", "-c", script], env=os.environ | stand_in.env, check=True)
+    subprocess.run(["bash", "-c", script], env=os.environ | stand_in.env | {"HF_HUB_OFFLINE": "1"}, check=True)
+    assert len(list(Path("runs").glob("*/policy/model"))) == 6 and len(server.requests) == 2
 
 
 @pytest.mark.slow
