@@ -5,11 +5,12 @@ wrote is on disk when it returns. docs/labelling.md describes the format.
 """
 
 import json
+import re
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -70,6 +71,7 @@ CREATE TABLE leases (
 CREATE INDEX leases_of_item ON leases (item_id)
 """
 ITEMS_WITH_ANSWERS = "items LEFT JOIN answers ON answers.item_id = items.id AND withdrawn IS NULL"
+PLACE_TO_CUT = re.compile(r"[\w\s]")  # before a letter, a digit or a space: none of those continues an emoji
 
 Choice = int | Literal["tie", "cant_tell"]  # an int is the index of the best option
 Outcome = Literal["saved", "taken", "changed", "unknown"]
@@ -77,7 +79,7 @@ Outcome = Literal["saved", "taken", "changed", "unknown"]
 
 @dataclass
 class Media:
-    media_type: str  # such as "video/webm"
+    media_type: str  # such as "image/gif"
     content: bytes
 
 
@@ -86,7 +88,6 @@ class Item:
     key: str  # its name within the set
     query: str
     options: Sequence[str | Media]
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -116,6 +117,12 @@ class Excerpt:
     query: str  # its end
     choice: Choice
     text: str | None  # the start of the best option, if there is one and it is text
+
+
+@dataclass
+class Standing:
+    number: int | None  # as in an Excerpt
+    choice: Choice | None
 
 
 @dataclass
@@ -214,18 +221,24 @@ class Store:
             return [Answer(key, labeller, choice, position is None) for key, labeller, choice, position in rows]
 
     def excerpts(self, name: str, length: int) -> list[Excerpt]:
-        """The same answers, each with at most `length` characters of its query and of its best option."""
+        """The same answers, each with about `length` characters of its query and of its best option."""
         with self.transaction() as db:
             rows = db.execute(
-                f"""SELECT key, items.position + 1, substr(query, -:length), coalesce(best, verdict),
-                    substr(content, 1, :length)
-                FROM {ITEMS_WITH_ANSWERS}
+                f"""SELECT key, items.position + 1, query, coalesce(best, verdict), content FROM {ITEMS_WITH_ANSWERS}
                 LEFT JOIN options ON options.item_id = items.id AND options.position = best AND media_type IS NULL
-                WHERE set_id = :set AND verdict IS NOT NULL
+                WHERE set_id = ? AND verdict IS NOT NULL
                 ORDER BY items.position IS NULL, items.position, items.id""",
-                {"set": find_set(db, name), "length": length},
+                (find_set(db, name),),
             )
-            return [Excerpt(*row) for row in rows]
+            return [
+                Excerpt(key, number, end_of(query, length), choice, text and start_of(text, length))
+                for key, number, query, choice, text in rows
+            ]
+
+    def standing(self, name: str, key: str) -> Standing:
+        sql = f"SELECT position + 1, coalesce(best, verdict) FROM {ITEMS_WITH_ANSWERS} WHERE set_id = ? AND key = ?"
+        with self.transaction() as db:
+            return Standing(*db.execute(sql, (find_set(db, name), key)).fetchone())
 
     def progress(self, name: str) -> Progress:
         sql = f"SELECT count(verdict), count(*) FROM {ITEMS_WITH_ANSWERS} WHERE set_id = ? AND position IS NOT NULL"
@@ -294,19 +307,17 @@ class Store:
                 db.execute("UPDATE answers SET withdrawn = NULL WHERE id = ?", (given.replaces,))
             return "saved"
 
-    def last_answered(self, name: str, labeller: str) -> str | None:
-        """The key of the item that this labeller can take back."""
-        with self.transaction() as db:
-            return last_answered(db, find_set(db, name), labeller)
 
-    def undo(self, name: str, key: str, labeller: str) -> None:
-        """Withdraw the labeller's last answer and lease them its item. It is named, so a retry undoes no other."""
-        with self.transaction(write=True) as db:
-            set_id = find_set(db, name)
-            item_id = find_item(db, set_id, key)
-            if item_id is not None and key == last_answered(db, set_id, labeller):
-                withdraw(db, item_id)
-                lease(db, set_id, labeller, item_id)
+def start_of(text: str, length: int) -> str:
+    cut = PLACE_TO_CUT.search(text, length)
+    return text[: cut.start()] if cut else text
+
+
+def end_of(text: str, length: int) -> str:
+    start = max(0, len(text) - length)
+    while start and not PLACE_TO_CUT.match(text, start):
+        start -= 1
+    return text[start:]
 
 
 def value(db: sqlite3.Connection, sql: str, *parameters: object) -> Any:
@@ -339,8 +350,8 @@ def find_item(db: sqlite3.Connection, set_id: int, key: str) -> int | None:
 
 def insert_item(db: sqlite3.Connection, set_id: int, item: Item) -> int:
     db.execute(
-        "INSERT INTO items (set_id, key, query, created, details) VALUES (?, ?, ?, ?, ?)",
-        (set_id, item.key, item.query, time.time(), json.dumps(item.details)),
+        "INSERT INTO items (set_id, key, query, created) VALUES (?, ?, ?, ?)",
+        (set_id, item.key, item.query, time.time()),
     )
     item_id = value(db, "SELECT last_insert_rowid()")
     for position, option in enumerate(item.options):
@@ -350,10 +361,10 @@ def insert_item(db: sqlite3.Connection, set_id: int, item: Item) -> int:
 
 
 def read_item(db: sqlite3.Connection, item_id: int) -> Item:
-    key, query, details = db.execute("SELECT key, query, details FROM items WHERE id = ?", (item_id,)).fetchone()
+    key, query = db.execute("SELECT key, query FROM items WHERE id = ?", (item_id,)).fetchone()
     rows = db.execute("SELECT media_type, content FROM options WHERE item_id = ? ORDER BY position", (item_id,))
     options = [content if media_type is None else Media(media_type, content) for media_type, content in rows]
-    return Item(key, query, options, json.loads(details))
+    return Item(key, query, options)
 
 
 def same_content(first: Item, second: Item) -> bool:
@@ -379,9 +390,3 @@ def answer_rows(db: sqlite3.Connection, item_id: int) -> list[AnswerRow]:
 
 def withdraw(db: sqlite3.Connection, item_id: int) -> None:
     db.execute("UPDATE answers SET withdrawn = ? WHERE item_id = ? AND withdrawn IS NULL", (time.time(), item_id))
-
-
-def last_answered(db: sqlite3.Connection, set_id: int, labeller: str) -> str | None:
-    sql = f"""SELECT key FROM {ITEMS_WITH_ANSWERS}
-        WHERE set_id = ? AND labeller = ? AND position IS NOT NULL ORDER BY answers.id DESC LIMIT 1"""
-    return value(db, sql, set_id, labeller)
