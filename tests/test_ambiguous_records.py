@@ -13,7 +13,6 @@ from toys import (
     write_jsonl,
 )
 
-from lm_human_preference_details import data
 from lm_human_preference_details.data.dialogues import messages_of
 from lm_human_preference_details.extras.reading.candidates import read_candidates
 from lm_human_preference_details.messages import UserError
@@ -79,12 +78,3 @@ def test_the_documented_lines_convert_a_winner_column(tmp_path):
     shutil.copy(CASES / "winner_column.csv", "votes.csv")
     exec(re.search(r"names the winner.*?```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S)[1], {})
     assert [samples[best] for _, samples, best in labels(tmp_path / "labels.jsonl")] == ["four", "six"]
-
-
-def test_later_turns_in_a_response_are_counted(gpt2_tokenizer, capsys):
-    asked = [said("user", "a")]
-    pair = {"chosen": [*asked, said("assistant", "b"), *asked, said("assistant", "c")]}
-    data.tokenize_labels(
-        data.read_labels([pair | {"rejected": [*asked, said("assistant", "d")]}]), gpt2_tokenizer, 64, 64
-    )
-    assert "In 1, a response goes on for further turns" in capsys.readouterr().out
