@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 from processes import finish, run_python, start
@@ -123,7 +124,8 @@ def test_a_crash_at_each_file_operation_loses_nothing(script, toy, tmp_path, mon
     """Every save goes through flushes; fail each in turn, as a full disk would."""
     monkeypatch.setattr(runs.display, "draw_curves", lambda path, _: runs.files.write_bytes(path, b"a picture"))
     options = {"save_interval": 2} | ({"labels__num_train": 24} if script == "reward" else {})
-    toy.train(script, tmp_path / "unbroken", **options)
+    args, train = toy.args(script, tmp_path / "unbroken", **options), SCRIPTS[script].train
+    train(args)
     flush, failures = runs.files.flush_to_disk, 0
     for fatal in range(0, 100, 3):
         folder, calls = tmp_path / str(fatal), iter(range(1000))
@@ -136,11 +138,11 @@ def test_a_crash_at_each_file_operation_loses_nothing(script, toy, tmp_path, mon
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runs.files, "flush_to_disk", failing)
             try:
-                toy.train(script, folder, **options)
+                train(replace(args, run_dir=str(folder)))
                 break
             except UserError as error:
                 assert "No space left" in str(error) and "checkpoint is untouched" in str(error)
-        toy.train(script, folder, **options)
+        train(replace(args, run_dir=str(folder)))
         assert_same_stage(folder / script, tmp_path / "unbroken" / script, exact=True)
         failures += 1
     assert failures >= 7

@@ -76,7 +76,7 @@ def reward_stage_of(reward_config: PretrainedConfig | None) -> dict[str, Any]:
     """What is known of a reward model's training. Its own folder is for sharing, so the paths are in its run's."""
     if reward_config is None:
         return {}
-    folder = Path(reward_config.name_or_path).resolve()
+    folder = Path(reward_config.name_or_path or "").resolve()
     is_in_run = folder.parts[-2:] == ("reward", "model") and (folder.parent / "config.json").exists()
     return reward_config.to_dict() | (read_config(folder.parent / "config.json") if is_in_run else {})
 
