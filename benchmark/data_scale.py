@@ -1,64 +1,42 @@
 """How the readers' time and memory grow with the input, on generated files.
 
-python benchmark/data_scale.py
+python benchmark/data_scale.py --labels 60000
+python benchmark/data_scale.py --megabytes 100
 """
 
 import json
-import multiprocessing
 import os
-import random
 import tempfile
 import textwrap
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import tyro
 from lib.timing.workload import peak_bytes
 
 from lm_human_preference_details import data, models
-from lm_human_preference_details.data import labels_fingerprint as fingerprint
+
+SENTENCE = "The ferry that should have left at dawn was still tied to the pier when the café opened. "
+PARAGRAPH = textwrap.fill(SENTENCE * 4, 72) + "\n\n"
+SAMPLES = {f"sample{n}": [*range(1000, 1024)] for n in range(4)}
+LABEL = json.dumps({"query": [*range(1000, 1064)], **SAMPLES, "best": 0}) + "\n"
 
 
-def write_labels(path: Path, count: int) -> None:
-    """OpenAI's layout and sizes, as one JSON array."""
-    rng = random.Random(0)
-    lengths = {"query": 64, **{f"sample{n}": 24 for n in range(4)}}
-    some = [{name: rng.choices(range(50257), k=k) for name, k in lengths.items()} | {"best": 0} for _ in range(1000)]
-    path.write_text("[" + ", ".join([json.dumps(some)[1:-1]] * (count // 1000)) + "]")
-
-
-def write_prose(path: Path, size: int) -> None:
-    sentence = "The ferry that should have left at dawn was still tied to the pier when the café opened. "
-    block = (textwrap.fill(sentence * 4, 72) + "\n\n").encode() * 1000
-    with path.open("wb") as file:
-        file.writelines([block] * (size // len(block) + 1))
-
-
-def read(path: Path) -> tuple[float, float]:
-    """CPU seconds and added peak memory in GB, for all that a trainer does with a file before its first step."""
+def main(labels: int = 0, megabytes: int = 100) -> None:
+    """Time all that a trainer does before its first step with so many of OpenAI's labels, or else with prose."""
     tokenizer = models.load_tokenizer("openai-community/gpt2")
-    start, before = time.process_time(), peak_bytes()
-    if path.suffix == ".json":
-        fingerprint(data.tokenize_labels(data.read_labels(str(path)), tokenizer, 64, 24))
-    else:
-        data.load_texts(str(path), tokenizer, 64).fingerprint()
-    return time.process_time() - start, (peak_bytes() - before) / 1e9
-
-
-def main() -> None:
-    for write, name, sizes in (
-        (write_labels, "labels.json", (60_000, 600_000)),
-        (write_prose, "book.txt", (10**8, 10**9)),
-    ):
-        for size in sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, name)
-                write(path, size)
-                os.environ["XDG_CACHE_HOME"] = folder  # a large text is copied there
-                with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-                    seconds, memory = pool.submit(read, path).result()
-                print(f"{name} of {size:,}: {path.stat().st_size / 1e9:.2f} GB, {seconds:.0f} s, +{memory:.2f} GB")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder  # a large text is copied there
+        path = Path(folder, "data")
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines([LABEL] * labels or [PARAGRAPH] * (megabytes * 10**6 // len(PARAGRAPH)))
+        start, before = time.process_time(), peak_bytes()
+        if labels:
+            data.labels_fingerprint(data.tokenize_labels(data.read_labels(path), tokenizer, 64, 24))
+        else:
+            data.load_texts(path, tokenizer, 64).fingerprint()
+        print(f"{time.process_time() - start:.0f} s of CPU, and {(peak_bytes() - before) / 1e9:.2f} GB more memory")
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

@@ -41,7 +41,7 @@ def assert_refused(source, field):
 
 
 def learned(source, tokenizer, *rename):
-    texts = load_demonstrations(str(CASES / source), tokenizer, 64, rename=rename)
+    texts = load_demonstrations(str(CASES / source), data.TextFormat(tokenizer), 64, rename)
     return [tuple(data.decode(tokenizer, [x.tokens[: -x.learned], x.tokens[-x.learned : -1]])) for x in texts]
 
 
@@ -63,6 +63,15 @@ def test_only_the_train_split_of_a_folder_is_read(names, tmp_path, capsys):
         write_jsonl(tmp_path / name, [{"prompt": name, "chosen": "a", "rejected": "b"}])
     assert [query for query, *_ in labels(tmp_path)] == [names[0]] and names[1] in capsys.readouterr().out
     assert [query for query, *_ in labels("splits_underscore")] == ["train_prefs"]
+
+
+def test_a_held_out_file_is_not_trained_on_beside_one_of_no_split(tmp_path):
+    for name in ("val", "test"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    assert rows(tmp_path) == ["test", "val"]
+    write_jsonl(tmp_path / "data.jsonl", [{"prompt": "data"}])
+    with pytest.raises(UserError, match=r"test\.jsonl looks held out"):
+        rows(tmp_path)
 
 
 def test_a_shared_opening_is_no_prompt_while_another_field_may_be(tmp_path):
@@ -114,14 +123,11 @@ def test_each_word_reaches_a_text_or_is_counted_as_dropped(alphabet, tmp_path, c
     assert as_prose > 5 or alphabet == ALPHABETS[3]
 
 
-def test_tables_that_pass_for_text(gpt2_tokenizer, capsys):
+def test_tables_that_pass_for_text(gpt2_tokenizer):
     assert learned("sft_unicode_text.txt", gpt2_tokenizer) == [("Q1", "A1"), ("Q2", "A2")]
     assert [list(ids) for ids in rows("query_ids.csv")] == [[464, 2646, 373], [1, 2]]
-    try:
-        ((_, (word, _), _),) = labels("cp1251.csv")
-        assert f"reads {word!r}" in capsys.readouterr().out
-    except UserError as error:
-        assert "save it as UTF-8" in str(error)
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        labels("cp1251.csv")
 
 
 def test_identical_responses_are_refused_or_counted(toy, tmp_path, capsys):
@@ -236,6 +242,10 @@ def test_a_workbook(tmp_path):
     sheet.append(["half", date(2020, 1, 2), "no"])
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(UserError, match=r"record 4 .*chosen is a date"):
+        labels(tmp_path / "a.xlsx")
+    book.copy_worksheet(sheet)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="the sheets pairs, pairs Copy all hold data"):
         labels(tmp_path / "a.xlsx")
 
 

@@ -59,7 +59,7 @@ AS_SAVED = {
     "bom.csv": lambda rows: table(rows).encode("utf-8-sig"),
     "crlf.csv": lambda rows: table(rows).replace("\n", "\r\n").encode(),
     "unicode.txt": lambda rows: table(rows, "\t").replace("\n", "\r\n").encode("utf-16"),
-    "no_bom.csv": lambda rows: table(rows).encode("utf-16-le"),
+    "mac.csv": lambda rows: table(rows).replace("\n", "\r").encode("macroman"),
     "cp1252.csv": lambda rows: table(rows, ";").encode("cp1252"),
     "HEADER.CSV": lambda rows: table(rows, header=[f" {name.title()} " for name in rows[0]]).encode(),
     "title.csv": lambda rows: f"sep=;\nOur labels, May;;\n;;\n{table(rows, ';')};;\n\n".encode(),
@@ -192,7 +192,7 @@ def test_numbers_as_a_spreadsheet_writes_them(tmp_path):
         ([BEST, BEST | {"sample2": None}], "record 2 .*sample2 is missing"),
         ([BEST, {k: v for k, v in BEST.items() if k != "sample1"}], "record 2 .*sample1 is missing"),
         ([BEST, {k: v for k, v in BEST.items() if k != "sample3"}], "record 2 .*3 samples, but record 1 .* 4"),
-        ([BEST, {k: v for k, v in BEST.items() if k != "best"}], "record 2 .*lacks best"),
+        ([BEST, {k: v for k, v in BEST.items() if k != "best"}], "record 2 .*no layout"),
         ([BEST, None], "record 2 .*found null"),
         ([BEST | {"sample0": [1, 50257]}], "record 1 .*sample0 holds 50257"),
         ([BEST | {"query": [-1]}], "record 1 .*query holds -1"),
@@ -207,6 +207,8 @@ def test_numbers_as_a_spreadsheet_writes_them(tmp_path):
         ([{"question": "q", "chosen": "The sun", "rejected": "The moon"}], "no prompt"),
         ('{"prompt": "\\ud83d", "chosen": "a", "rejected": "b"}', "half of a character"),
         (gzip.compress(lines(PAIRS).encode(), mtime=0)[:-9], "could not be read"),
+        (lines(PAIRS).encode("utf-16-le"), "save it as UTF-8"),
+        (lines(PAIRS).encode() + b"\xe9", "CafÃ©.* save it as UTF-8"),
         (b"PK\3\4\0\0\0\0\0\0", "not a text file"),
     ],
     ids=lambda value: str(value)[:20],
@@ -223,6 +225,7 @@ def test_a_bad_file_is_explained(content, message, tmp_path):
         ("prompt,chosen,rejected\np,a,b\np,a,b,c\n", r"record 2 \(line 3\): 4 cells"),
         ("prompt,chosen,rejected\np,a\n", "record 1 .*rejected is missing"),
         ('prompt,chosen,rejected\np,a,"b\n', "record 1 .*not a valid row"),
+        ('prompt, chosen, rejected\np, "a", "b"\n', "record 1 .*a space follows each ','"),
         ("prompt,chosen,Chosen,rejected\np,a,b,c\n", "two columns named 'chosen'"),
     ],
 )
@@ -234,7 +237,7 @@ def test_a_bad_table_is_explained(content, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", lambda: "[" * 1_000_000, "nested deeper"),
+        ("a.json", lambda: "[" * 1_000_000, "recursion depth"),
         ("a.json", lambda: '{"prompt": ' + "[" * 40 + "]" * 40 + "}", "nested deeper"),
         ("a.json", lambda: '{"prompt": "' + "a" * 3 * records.MAX_RECORD_CHARS + '"}', "longer than the limit"),
         ("a.csv", lambda: "prompt,chosen,rejected\n" + "a" * 2 * records.MAX_RECORD_CHARS, "longer than the limit"),
@@ -276,6 +279,6 @@ def test_another_alphabet_s_code_page_is_not_read_as_cp1252(tmp_path):
 
 def test_cp1252_is_announced_with_a_word_as_it_was_read(tmp_path, capsys):
     read(tmp_path, "prompt,chosen,rejected\nIn the café,a,b\n".encode("cp1252"), "a.csv")
-    assert "read as cp1252: its first accented word reads 'café'" in capsys.readouterr().out
+    assert "As windows-1252, its first accented word reads 'café'" in capsys.readouterr().out
     assert read(tmp_path, "prompt,chosen,rejected\n€5,£6,b\n", "a.csv") == [("€5", ["£6", "b"], 0)]
-    assert "cp1252" not in capsys.readouterr().out
+    assert "not UTF-8" not in capsys.readouterr().out

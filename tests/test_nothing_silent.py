@@ -125,15 +125,6 @@ def test_the_documented_lines_convert_a_winner_column(tmp_path):
     assert [samples[best] for _, samples, best in labels(tmp_path / "labels.jsonl")] == ["four", "six"]
 
 
-def test_later_turns_in_a_response_are_counted(gpt2_tokenizer, capsys):
-    asked = [said("user", "a")]
-    pair = {"chosen": [*asked, said("assistant", "b"), *asked, said("assistant", "c")]}
-    data.tokenize_labels(
-        data.read_labels([pair | {"rejected": [*asked, said("assistant", "d")]}]), gpt2_tokenizer, 64, 64
-    )
-    assert "In 1, a response goes on for further turns" in capsys.readouterr().out
-
-
 # ---- Templates and models
 
 

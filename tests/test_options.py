@@ -106,7 +106,7 @@ def write_prose(path, count, seed=0):
 
 def loss_on(model_dir, source):
     accelerator = runs.connect()
-    texts = load_demonstrations(source, AutoTokenizer.from_pretrained(model_dir), 16)
+    texts = load_demonstrations(source, data.TextFormat(AutoTokenizer.from_pretrained(model_dir)), 16)
     with torch.no_grad():
         return sft.mean_loss(
             policy.load_model(AutoModelForCausalLM, str(model_dir), accelerator), texts, None, accelerator
@@ -206,7 +206,7 @@ def test_only_the_response_is_learned(toy, tmp_path):
         tmp_path / "pairs.jsonl",
         [{"prompt": "abc", "response": "d"}, {"prompt": "a" * 20, "response": "b"}, {"prompt": "b", "response": "cc"}],
     )
-    texts = load_demonstrations("pairs.jsonl", AutoTokenizer.from_pretrained(toy.model), 16)
+    texts = load_demonstrations("pairs.jsonl", data.TextFormat(AutoTokenizer.from_pretrained(toy.model)), 16)
     assert [(list(text.tokens), text.learned) for text in texts] == [([0, 1, 2, 3, EOS], 2), ([1, 2, 2, EOS], 3)]
     lm = policy.load_model(AutoModelForCausalLM, str(toy.model), runs.connect())
     tokens, labels = (

@@ -1,8 +1,10 @@
 """Query sources, downloads, and the functions that pad, truncate and shard."""
 
 import textwrap
+import time
 from types import SimpleNamespace
 
+import pooch
 import pyarrow.parquet
 import pytest
 import torch
@@ -12,7 +14,8 @@ from toys import CPU, LETTERS, char_tokenizer, make_labels, policy, write_jsonl
 
 from lm_human_preference_details import data
 from lm_human_preference_details.checks import UserError
-from lm_human_preference_details.data import books
+from lm_human_preference_details.data import books, tables
+from lm_human_preference_details.extras.reading.candidates import read_candidates
 
 SENTENCE = "Mr. Brandt left the café before the rain came, and nobody on the quay saw which way he went. "
 WRAPPED = "\n\n".join([textwrap.fill(SENTENCE * 7, 70)] * 6)
@@ -90,6 +93,31 @@ def test_a_download_is_cached_and_a_broken_one_is_tried_again(server, monkeypatc
         with pytest.raises(UserError, match=rf"(?=.*{server.url}{name})(?=.*{message})(?=.*local copy)"):
             data.read_labels(server.url + name)
     assert server.requests.count("/cut.jsonl") == 6
+
+
+@pytest.mark.parametrize("name", ["labels.jsonl", "empty.jsonl", "bad.jsonl", "cut.jsonl", "gone.jsonl"])
+def test_no_message_or_cached_name_shows_a_url_s_credentials(name, server, tmp_path, monkeypatch, capfd, caplog):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(pooch.get_logger(), "handlers", [caplog.handler])
+    for file, records in {"labels": make_labels(3), "cut": make_labels(3), "empty": [], "bad": [{"a": 1}]}.items():
+        write_jsonl(server.folder / f"{file}.jsonl", records)
+    url = server.url.replace("//", "//ann:SECRET@") + name + "?Signature=SECRET"
+    for read in (data.read_labels, rows, read_candidates):
+        try:
+            read(url)
+        except UserError as error:
+            print(error)
+    shown = "".join(capfd.readouterr()) + caplog.text
+    assert server.url + name in shown and server.requests[0] == f"/{name}?Signature=SECRET"
+    assert "SECRET" not in shown + data.name_of(url) + str(list(tmp_path.rglob("*")))
+
+
+def test_a_line_beyond_the_limit_is_refused_quickly(tmp_path):
+    (tmp_path / "a.txt").write_text("A short one\n" + "word " * (tables.MAX_RECORD_CHARS // 4))
+    start = time.process_time()
+    with pytest.raises(UserError, match="a line is longer than the limit"):
+        rows(tmp_path / "a.txt")
+    assert time.process_time() - start < 5
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.parquet", "a.jsonl"])

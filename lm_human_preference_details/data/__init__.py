@@ -4,9 +4,8 @@ from lm_human_preference_details.data.classifiers import classifier_batches, cla
 from lm_human_preference_details.data.formats import Prompts, TextFormat
 from lm_human_preference_details.data.labels import Label, labels_fingerprint, read_labels, tokenize_labels
 from lm_human_preference_details.data.queries import Texts, load_texts
-from lm_human_preference_details.data.sources import absolute
+from lm_human_preference_details.data.sources import absolute, name_of
 from lm_human_preference_details.data.tokens import Tokenizer, decode, encode, token_id
-from lm_human_preference_details.messages import name_of
 
 __all__ = ["Label", "Prompts", "TextFormat", "Texts", "Tokenizer", "absolute", "classifier_batches", "decode", "encode"]
 __all__ += ["classifier_inputs", "labels_fingerprint", "load_texts", "name_of", "read_labels", "token_id"]

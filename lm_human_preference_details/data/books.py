@@ -8,10 +8,11 @@ from pathlib import Path
 
 import ftfy
 
+from lm_human_preference_details.data.tables import lines_of
 from lm_human_preference_details.messages import say
 
 LONG_TEXT_CHARS = 20_000  # beyond this a text is a book, not a prompt or an article
-SENTENCE_END = re.compile(r"""(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bSt)(?<!\b[A-Z])[.!?]["'”’)]*\s+(?![a-z])""")
+SENTENCE_END = re.compile(r"""[.!?](?<!\bMr.)(?<!\bMrs.)(?<!\bDr.)(?<!\bSt.)(?<!\b[A-Z].)["'”’)]*\s+(?![a-z])""")
 ANY_SENTENCE_END = re.compile(r"""[.!?]["'”’)]*\s+|\n""")
 GUTENBERG_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG")
 GUTENBERG_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
@@ -20,8 +21,14 @@ CAPITALS = re.compile(r"[\WA-ZÀ-Þ\d_]{0,80}")  # Latin ones: many scripts have
 DROPPED = Counter[str]()  # since the last report
 
 
+class Excerpt(str):
+    """A passage that was cut from a longer text, so that its end is no ending."""
+
+    __slots__ = ()
+
+
 def read_plain(path: Path, text: str, passage_chars: int) -> Iterator[str]:
-    lines = (match[0].removesuffix("\n") for match in re.finditer(r".*\n|.+", text))
+    lines = (line.removesuffix("\n") for line in lines_of(path, text))
     top = list(islice(lines, 1000))
     start = next((i + 1 for i, line in enumerate(top) if GUTENBERG_START.match(line)), 0)
     if start or is_wrapped(top):
@@ -89,11 +96,11 @@ def passages(parts: Iterable[str], chars: int) -> Iterator[str]:
             window = (start + chars, start + 3 * chars)
             end = SENTENCE_END.search(text, *window) or ANY_SENTENCE_END.search(text, *window)
             stop = end.end() if end else text.rfind(" ", *window) + 1 or window[1]
-            yield text[start:stop].strip()
+            yield Excerpt(text[start:stop].strip())
             start = stop
         text = text[start:]
     if text.strip():
-        yield text.strip()
+        yield Excerpt(text.strip())
 
 
 def split_if_long(text: str, passage_chars: int) -> Iterable[str]:

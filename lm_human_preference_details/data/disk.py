@@ -1,4 +1,7 @@
-"""The texts of a large source, written once to an Arrow file in the cache, which all processes then map."""
+"""The texts of a large source, written once to an Arrow file in the cache, which all processes then map.
+
+`datasets.Dataset.from_generator` does the same, but a row at a time, which is too slow for BookCorpus's 74 million.
+"""
 
 import hashlib
 import json
@@ -15,7 +18,8 @@ from lm_human_preference_details.messages import UserError, first_line, say
 
 
 def place(key: object) -> Path:
-    return cache_folder() / f"texts-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+    """Raise the version in the name when the same file comes to give other texts."""
+    return cache_folder() / f"texts-v2-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
 
 
 def is_stored(key: object) -> bool:

@@ -2,25 +2,39 @@
 
 import ast
 import json
-import math
 import re
-from array import array
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lm_human_preference_details.data.dialogues import REPLY, Message, dialogue, messages_of, transcript
+from lm_human_preference_details.data.dialogues import (
+    BEGUN,
+    REPLY,
+    Message,
+    dialogue,
+    is_transcript,
+    messages_of,
+    transcript,
+)
 from lm_human_preference_details.data.records import Record
 from lm_human_preference_details.data.tables import DATE
-from lm_human_preference_details.data.tokens import GPT2_PADDING, GPT2_VOCABULARY, Passage
+from lm_human_preference_details.data.tokens import GPT2_PADDING, GPT2_VOCABULARY, Ids, Passage
 from lm_human_preference_details.messages import UserError, brief, say_once
 
 PLAIN_PROMPTS = ("prompt", "query")
 DIALOGUES = ("conversations", "messages")  # ShareGPT's name, and the usual one
 PROMPTS = (*PLAIN_PROMPTS, "instruction", *DIALOGUES)
-UNREAD = ("history", "tools", "functions")  # parts of a dialogue that stand beside its messages
+REPLIES = ("response", "completion", "output")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+# A field of one of these names bears on the prompt, so it is read or the file is refused.
+OF_THE_PROMPT = re.compile(
+    r"system(_prompt|_message|_instruction)?|(\w+_)?history|tools|functions|conversations?|messages"
+    r"|(prompt|query|question|instruction|input|context|passage|document|image|audio|video)s?"
+)
+
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-STRUCTURE = re.compile("tool|function|reason|think|thought")  # in a key of a message: a part of what the model says
+CONTENTS = ("content", "value", "text", "parts")  # where a message, or a part of one, keeps its text
+STRUCTURE = re.compile("tool|function|reason|think|thought|image|audio|video|attach|context|prefix")  # in its keys
 IDS_IN_A_CELL = re.compile(r"\[[-\d,\s]*\]")
 
 
@@ -52,15 +66,22 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def lowered(value: Any) -> dict[str, Any]:
+    """The entries of a message or a part. Parquet gives every message the keys of all, so those of None are absent."""
+    entries = value.items() if isinstance(value, dict) else ()
+    return {str(key).lower(): item for key, item in entries if item is not None}
+
+
+def role_of(value: Any) -> str | None:
+    turn = lowered(value)
+    return ROLES.get(str(turn.get("role", turn.get("from"))).strip().lower())
+
+
 def is_dialogue(value: Any) -> bool:
-    """The one rule for a string, in any field: all of it is a list of messages, and one of them has a role we know."""
+    """Whether it is a list of messages, or a string all of which is one."""
     turns = parsed(value)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        return False
-    are_messages = all(
-        {"role", "from"} & turn.keys() and {"content", "value", "tool_calls"} & turn.keys() for turn in turns
-    )
-    return are_messages and any(str(turn.get("role", turn.get("from"))) in ROLES for turn in turns)
+    keys = [lowered(turn).keys() for turn in turns] if isinstance(turns, list) else []
+    return bool(keys) and all(each & {"role", "from"} and each & {*CONTENTS, "tool_calls"} for each in keys)
 
 
 def text(record: Record, name: str, value: Any) -> str:
@@ -71,56 +92,102 @@ def text(record: Record, name: str, value: Any) -> str:
     return value
 
 
+def content(record: Record, name: str, value: Any) -> str:
+    """Text, or a list of parts such as {"type": "text", "text": ...}. A part of any other type is refused."""
+    texts = []
+    for part in value if isinstance(value, list) else [value]:
+        entries = lowered(part)
+        is_text = str(entries.get("type", "text")).lower().endswith("text") and not entries.get("thought")
+        found = next((entries[key] for key in CONTENTS if key in entries and is_text), part)
+        texts.append(text(record, name, found))
+    return "".join(texts)
+
+
 def message(record: Record, name: str, value: Any) -> Message:
-    """With role and content, or ShareGPT's from and value. The content is text, or a list of text parts."""
-    role = ROLES.get(str(value.get("role", value.get("from")))) if isinstance(value, dict) else None
+    """With role and content, or ShareGPT's from and value."""
+    role, turn = role_of(value), lowered(value)
     if role is None:
         raise record.error(f"{name} holds {brief(value)}; a message has content, and a role of {', '.join(ROLES)}.")
-    for key in (key for key in value if value[key] and key not in ("role", "content", "from", "value")):
-        if STRUCTURE.search(str(key)):
+    for key in (key for key in turn if turn[key] and key not in ("role", "from", *CONTENTS)):
+        if STRUCTURE.search(key):
             raise record.error(f"a message in {name} has {key}, which would be lost. Write it into the content.")
         say_once(f"Of a message, only role and content are read, and not its {key}")
-    content = value.get("content", value.get("value"))
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-    parts = [part.get("text") if part.get("text") is not None else part for part in content] if is_parts else [content]
-    return {"role": role, "content": "".join(text(record, f"a message in {name}", part) for part in parts)}
+    said = next((turn[key] for key in CONTENTS if key in turn), None)
+    return {"role": role, "content": content(record, f"a message in {name}", said)}
 
 
 def text_or_messages(record: Record, name: str) -> str | list[Message]:
     value = table_value(record, name)
-    value = parsed(value) if is_dialogue(value) else value
+    if is_dialogue(value) and (name in PROMPTS or any(map(role_of, parsed(value)))):  # a reply may be other JSON
+        value = parsed(value)
     if isinstance(value, dict | list) and value:
         return [message(record, name, each) for each in (value if isinstance(value, list) else [value])]
     return text(record, name, value)
 
 
-def system_message(record: Record, messages: list[Message]) -> list[Message]:
-    system = record.fields.get("system")
-    is_new = isinstance(system, str) and system and messages[0]["role"] != "system"
-    return [{"role": "system", "content": text(record, "system", system)}] if is_new else []
+def is_given(record: Record, name: str) -> bool:
+    value = record.fields.get(name)
+    return value not in (None, "", "[]", [], {}) and value == value  # pandas gives NaN for an empty cell
 
 
-def check_nothing_lost(record: Record) -> None:
-    for name in UNREAD:
-        if record.fields.get(name) not in (None, "", [], "[]"):
-            raise record.error(f"{name} would be lost. Write it into the messages, or drop it: --rename-fields {name}=")
+def system_text(record: Record, name: str) -> str:
+    value = record.fields[name]
+    return content(record, name, parsed(value) if str(value).startswith("[") else value)
+
+
+def check_nothing_lost(record: Record, prompt: str, read_from: str = "") -> None:
+    """The one rule: what a field that bears on the prompt says must be in the prompt."""
+    for name, value in record.fields.items():
+        if name == read_from or not OF_THE_PROMPT.fullmatch(name) or not is_given(record, name):
+            continue
+        if name in SYSTEMS:
+            value = system_text(record, name)
+        elif is_dialogue(value):  # it may be the prompt over again, with a reply
+            value = message(record, name, parsed(value)[0])["content"]
+        if "".join(str(value).split()) not in "".join(prompt.split()):
+            raise record.error(f"{name} would be lost. Write it into the prompt, or drop it: --rename-fields {name}=")
+
+
+def whole_prompt(record: Record, shown: str, turns: list[Message], read_from: str = "") -> str:
+    """The text `shown`, which stands for `turns`, with the record's system message and nothing left over."""
+    system = first_of(record, SYSTEMS)
+    if system and is_given(record, system) and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system_text(record, system)}, *turns]
+    check_nothing_lost(record, transcript(turns) + shown, read_from)
+    if turns[-1]["role"] == "assistant":
+        raise record.error(f"the prompt {BEGUN}")
+    if read_from in DIALOGUES or (read_from == "instruction" and len(turns) > 1):
+        return dialogue(turns)
+    return dialogue(turns, shown) if len(turns) > 1 or shown.endswith(REPLY) else shown
+
+
+def is_answered(record: Record, turns: list[Message]) -> bool:
+    """Whether the last turn is the record's reply. If other fields hold the replies, it may only have begun them."""
+    given = [text_or_messages(record, name) for name in ("chosen", *REPLIES) if is_given(record, name)]
+    replies = [each if isinstance(each, str) else each[-1]["content"] for each in given]
+    return len(turns) > 1 and turns[-1]["role"] == "assistant" and (not replies or turns[-1]["content"] in replies)
+
+
+def with_context(record: Record, name: str, asked: str) -> str:
+    """Dolly's context, the text, and Alpaca's input. A `prompt` may have the two others written into it already."""
+
+    def added(field: str) -> str:
+        value = record.fields.get(field)
+        is_new = isinstance(value, str) and (name == "instruction" or value not in asked)
+        return text(record, field, value) if is_new else ""
+
+    return "\n\n".join(filter(None, [added("context"), asked, added("input")]))
 
 
 def read_prompt(record: Record, name: str) -> str:
-    """Text as it is, Alpaca's instruction with its input, or a dialogue up to the reply that is to come."""
-    check_nothing_lost(record)
+    """A text with its context, or a dialogue up to the reply that is to come."""
     value = text_or_messages(record, name)
     if isinstance(value, list):
-        answered = name in DIALOGUES and len(value) > 1 and value[-1]["role"] == "assistant"
-        turns, value = (value[:-1] if answered else value), transcript(value) + REPLY
-    else:
-        if name == "instruction":
-            value = "\n\n".join(text(record, "input", part) for part in (value, record.fields.get("input")) if part)
-        turns = messages_of(value)
-    turns = system_message(record, turns) + turns
-    if name in DIALOGUES or (name == "instruction" and len(turns) > 1):
-        return dialogue(turns)
-    return dialogue(turns, value) if len(turns) > 1 or value.endswith(REPLY) else value
+        turns = value[:-1] if name in DIALOGUES and is_answered(record, value) else value
+        return whole_prompt(record, transcript(turns) + REPLY, turns, name)
+    if not is_transcript(value):
+        value = with_context(record, name, value)
+    return whole_prompt(record, value, messages_of(value), name)
 
 
 def passages(record: Record, names: list[str]) -> list[Passage]:
@@ -129,20 +196,24 @@ def passages(record: Record, names: list[str]) -> list[Passage]:
     if record.delimiter and all(IDS_IN_A_CELL.fullmatch(str(value)) for value in values):
         values = [[int(digits) for digits in re.findall(r"-?\d{1,20}", value)] for value in values]
     return [
-        token_ids(record, n, v) if isinstance(v, list) else text(record, n, v)
-        for n, v in zip(names, values, strict=True)
+        token_ids(record, name, value) if isinstance(value, list) else text(record, name, value)
+        for name, value in zip(names, values, strict=True)
     ]
 
 
-def token_ids(record: Record, name: str, values: list[Any]) -> "array[int]":
-    ids = [value for value in values if value != GPT2_PADDING]
-    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < GPT2_VOCABULARY):
-        bad = next(value for value in ids if type(value) is not int or not 0 <= value < GPT2_VOCABULARY)
-        raise record.error(
-            f"{name} holds {brief(bad)}; token ids are GPT-2's, 0 to {GPT2_VOCABULARY - 1}, "
-            f"and {GPT2_PADDING} for padding."
-        )
-    return array("i", ids)
+def token_ids(record: Record, name: str, values: list[Any]) -> Ids:
+    for value in values:
+        if type(value) is not int or not (0 <= value < GPT2_VOCABULARY or value == GPT2_PADDING):
+            raise record.error(
+                f"{name} holds {brief(value)}; token ids are GPT-2's, 0 to {GPT2_VOCABULARY - 1}, "
+                f"and {GPT2_PADDING} for padding. For any other model, give the data as text."
+            )
+    if OF_THE_PROMPT.fullmatch(name):
+        check_nothing_lost(record, "", name)
+    ids = Ids("i", [value for value in values if value != GPT2_PADDING])
+    ids.origin = record.origin
+    ids.origin.is_openai_s |= values[-1:] == [GPT2_PADDING]
+    return ids
 
 
 def number(record: Record, name: str) -> float:
@@ -153,13 +224,9 @@ def number(record: Record, name: str) -> float:
             raise record.error(
                 f"{name} is {written!r}, whose comma may mark decimals or thousands. Write it without one."
             )
-        value = value.replace(",", ".")
-        value = (
-            float(value)
-            if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value[:400]) and len(value) < 400
-            else None
-        )
-    if type(value) not in (int, float) or not abs(value) < 1e15 or math.isnan(value):
+        with suppress(ValueError):
+            value = float(value.replace(",", "."))
+    if type(value) not in (int, float) or not abs(value) < 1e15:  # nor is NaN
         raise record.error(f"{name} is {brief(written)}; it must be a number of ordinary size.")
     return float(value)
 

@@ -11,8 +11,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from lm_human_preference_details.data.dialogues import Message, dialogue, is_transcript, messages_of, written
-from lm_human_preference_details.data.tokens import Tokenizer, chars_for, decode, encode, shared_length
+from lm_human_preference_details.data import dialogues
+from lm_human_preference_details.data.dialogues import Message, is_transcript, messages_of, written
+from lm_human_preference_details.data.tokens import Passage, Tokenizer, chars_for, decode, encode, shared_length
 from lm_human_preference_details.messages import UserError, brief, first_line
 
 
@@ -64,6 +65,16 @@ class TextFormat:
         except Exception as error:  # a template may raise whatever it likes
             raise UserError(f"the chat template refuses {brief(messages, 200)}: {first_line(error)}") from None
 
+    def checked(self, prompt: Passage) -> Passage:
+        """A prompt from a file, in the form in which the model reads all of it."""
+        if not isinstance(prompt, str):
+            return prompt
+        if not self.chat:
+            return dialogues.with_system_text(prompt)
+        if dialogues.TURN.match(prompt) and dialogues.REPLY in prompt and not is_transcript(prompt):
+            raise UserError(f"the prompt {brief(prompt, 200)} {dialogues.BEGUN}")
+        return prompt
+
     def query(self, prompt: str, prefix: str = "", suffix: str = "") -> list[int]:
         if self.uses_template(prompt):
             *earlier, last = messages_of(prompt)
@@ -92,28 +103,32 @@ class TextFormat:
             first = int(messages[0]["role"] == "system")
             longest = max(range(len(messages)), key=lambda n: len(messages[n]["content"]))
             if later := [n for n, message in enumerate(messages) if message["role"] == "user" and n > first]:
-                del messages[first : self.first_turn_kept(prompt, messages, first, later)]
+                del messages[first : self.first_turn_kept(prompt, first, later)]
             elif content := messages[longest]["content"]:
                 cut = min(excess, len(self.encode(content)) // 2 + 1)
                 messages[longest] = messages[longest] | {"content": self.shorten(content, cut, self.query_keep)}
             else:
                 raise UserError(f"--task.query-length must be above {self.query_length + excess} to hold a dialogue.")
-            prompt = dialogue(messages, None if is_transcript(prompt) else messages[-1]["content"])
+            prompt = dialogues.in_style_of(prompt, messages)
         return prompt
 
-    def first_turn_kept(self, prompt: str, messages: list[Message], first: int, starts: list[int]) -> int:
+    def first_turn_kept(self, prompt: str, first: int, starts: list[int]) -> int:
         """The earliest of `starts` from which the dialogue fits, or else the last."""
+        messages = messages_of(prompt)
 
         def fits(start: int) -> bool:
-            kept = dialogue(
-                messages[:first] + messages[start:], None if is_transcript(prompt) else messages[-1]["content"]
-            )
+            kept = dialogues.in_style_of(prompt, messages[:first] + messages[start:])
             return len(self.query(kept)) <= self.query_length
 
         return starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
 
     def bare(self, prompt: str, response: str) -> str:
         """Without an end token, which a sampled response loses too, or the space that a transcript puts before it."""
+        if self.chat and isinstance(response, dialogues.LaterTurns):
+            raise UserError(
+                f"the response {brief(response, 200)} goes on for further turns, and a chat template takes one reply. "
+                "End both dialogues at the first reply in which they differ, or switch the chat template off."
+            )
         if self.special_tokens and (end := self.tokenizer.eos_token) and response.rstrip().endswith(end):
             response = response.rstrip().removesuffix(end)
         return response.removeprefix(" ") if self.chat and is_transcript(prompt) else response
@@ -125,7 +140,8 @@ class TextFormat:
 
     def read(self, prompt: str, response: str) -> list[int]:
         """What a reward model reads of a sampled response. One that the template spoils follows the query as it is."""
-        prompt, response = self.fit(prompt), self.fit_response(prompt, response)
+        response = self.fit_response(prompt, response)
+        prompt = self.fit(prompt if self.chat else dialogues.with_system_text(prompt))
         with suppress(UserError):
             return self.row(prompt, response)
         return self.query(prompt) + self.encode(response) + self.closing

@@ -12,13 +12,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from lm_human_preference_details.data.dialogues import REPLY, is_transcript
 from lm_human_preference_details.data.formats import TextFormat
 from lm_human_preference_details.data.layouts import ACCEPTED, LabelType, RawLabel, Target, layouts_of, read_label
 from lm_human_preference_details.data.records import Record, read_records
-from lm_human_preference_details.data.sources import Source
+from lm_human_preference_details.data.sources import Source, name_of
 from lm_human_preference_details.data.tokens import Tokenizer, as_text, chars_for, tokenize
-from lm_human_preference_details.messages import UserError, name_of, say
+from lm_human_preference_details.messages import UserError, say
 
 
 @dataclass(slots=True)
@@ -62,17 +61,15 @@ def repeats_its_prompt(label: RawLabel) -> bool:
 
 
 def labels_in(records: Iterable[Record]) -> Iterator[RawLabel]:
-    first_fields: list[str] = []
-    first_kind = None
+    first_kind, needs_prompt = "", False
     for record in records:
-        label = read_label(record, first_fields)
+        label = read_label(record)
         kind = f"{label.type} with {len(label.samples)} samples"
-        has_prompt = "prompt" in record.fields or "query" in record.fields
-        if first_kind is None:
-            first_kind, first_fields = kind, list(record.fields)
+        if not first_kind:
+            first_kind, needs_prompt = kind, "prompt" in record.fields
         if kind != first_kind:
             raise record.error(f"it is {kind}, but record 1 is {first_kind}. All must be alike: is a sample missing?")
-        if "prompt" in first_fields and not has_prompt:
+        if needs_prompt and not record.fields.keys() & {"prompt", "query"}:
             raise record.error("prompt is missing, which the first record has.")
         if not label.query and not all(label.samples):
             raise record.error("the query is empty, and so is a sample: there is no text to score.")
@@ -90,13 +87,13 @@ def tokenize_labels(
     labels, form = [], form or TextFormat(tokenizer, query_length, response_length)
     cut_queries = cut_samples = became_identical = identical = 0
     for number, label in enumerate(raw, 1):
-        whole: list[Any] = [label.query, *label.samples]
+        whole: list[Any] = [form.checked(label.query), *label.samples]
         kept: list[Any]
         if form.is_original:
             whole = tokenize(tokenizer, whole, chars_for(max(query_length, response_length)))
             kept = query, *samples = [whole[0][:query_length], *(sample[:response_length] for sample in whole[1:])]
         else:
-            prompt, *responses = as_text(whole)
+            prompt, *responses = as_text(whole, tokenizer)
             whole = [prompt, *(form.bare(prompt, response) for response in responses)]
             kept = [form.fit(prompt), *(form.fit_response(prompt, response) for response in responses)]
             query, samples = form.split(kept[0], kept[1:])
@@ -111,18 +108,11 @@ def tokenize_labels(
         f"Of {len(labels):,} labels, {cut_queries:,} queries were cut to {query_length} tokens and {cut_samples:,} "
         f"responses to {response_length}; in {became_identical:,} labels, two responses became identical by it."
     )
-    notes = {
-        "all responses are the same, which teaches nothing": identical,
-        "there is no query, so each text is read alone": sum(not label.query for label in raw),
-        "a response goes on for further turns, which are read as its text": sum(map(has_later_turns, raw)),
-    }
-    for note in (note for note, count in notes.items() if count):
-        say(f"In {notes[note]:,}, {note}.")
+    if identical:
+        say(f"In {identical:,}, all responses are the same, which teaches nothing.")
+    if alone := sum(not label.query for label in raw):
+        say(f"In {alone:,}, there is no query, so each text is read alone.")
     return labels
-
-
-def has_later_turns(label: RawLabel) -> bool:
-    return is_transcript(str(label.query)) and any(REPLY in str(sample) for sample in label.samples)
 
 
 def labels_fingerprint(labels: Sequence[Label]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lm_human_preference_details.data import fields
-from lm_human_preference_details.data.dialogues import REPLY, Message, dialogue, messages_of, transcript
+from lm_human_preference_details.data.dialogues import REPLY, TURN, LaterTurns, Message, messages_of, transcript
 from lm_human_preference_details.data.fields import best, first_of, index, number, parsed, passages, table_value, text
 from lm_human_preference_details.data.records import Record
 from lm_human_preference_details.data.tokens import Passage, shared_length
@@ -46,17 +46,12 @@ def layouts_of(names: Collection[str]) -> list[Callable[[Record], RawLabel]]:
     return [reader for reader, needed in needs.items() if needed <= found]
 
 
-def read_label(record: Record, expected: Collection[str] = ()) -> RawLabel:
-    """`expected`: the fields of the file's first record, to say what a later one lacks."""
+def read_label(record: Record) -> RawLabel:
     layouts = layouts_of(record.fields)
-    if len(layouts) == 1:
-        return layouts[0](record)
-    found = brief(list(record.fields), 400)
-    if layouts:
-        raise record.error(f"the fields {found} fit more than one layout. Keep those of one: {ACCEPTED}.")
-    if missing := [name for name in expected if name not in record.fields]:
-        raise record.error(f"it lacks {', '.join(missing)}, which the first record has; found the fields {found}.")
-    raise fields.unknown(record, PAIR, f"which are no layout of labels. Accepted: {ACCEPTED}")
+    if len(layouts) != 1:
+        problem = "fit more than one layout" if layouts else "are no layout"
+        raise fields.unknown(record, PAIR, f"which {problem} of labels. Accepted: {ACCEPTED}")
+    return layouts[0](record)
 
 
 def sample_names(record: Record, at_least: int) -> list[str]:
@@ -88,9 +83,10 @@ def read_difference(record: Record) -> RawLabel:
 def read_pair(record: Record) -> RawLabel:
     chosen, rejected = (fields.text_or_messages(record, name) for name in ("chosen", "rejected"))
     name = first_of(record, fields.PROMPTS)
-    fields.check_nothing_lost(record)
     if isinstance(chosen, list) and isinstance(rejected, list):
-        opening = messages_of(fields.read_prompt(record, name)) if name and chosen[0]["role"] == "assistant" else []
+        if not name or chosen[0]["role"] != "assistant":
+            return split_chats(record, chosen, rejected)
+        opening = messages_of(fields.read_prompt(record, name))
         return split_chats(record, opening + chosen, opening + rejected)
     if isinstance(chosen, list) or isinstance(rejected, list):
         raise record.error("one of chosen and rejected is text, the other a list of messages. Both must be the same.")
@@ -102,7 +98,7 @@ def read_openai_pair(record: Record) -> RawLabel:
     given = parsed(table_value(record, "input"))
     pair = {"chosen": table_value(record, "preferred_output"), "rejected": table_value(record, "non_preferred_output")}
     asked = given | {"prompt": given.get("messages")} if isinstance(given, dict) else {"prompt": given}
-    return read_pair(replace(record, fields=asked | pair))
+    return read_pair(replace(record, fields=record.fields | {"input": None} | asked | pair))
 
 
 def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLabel:
@@ -120,8 +116,17 @@ def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLab
         return RawLabel("best_of_n", prompt, [space + chosen, space + rejected], 0)
     else:
         end = end_of_opening(record, shared)
-    query = prompt if end in (0, len(prompt)) and name else chosen[:end]
-    return RawLabel("best_of_n", query, [chosen[end:], rejected[end:]], 0)
+    if not name or end not in (0, len(prompt)):
+        prompt = fields.whole_prompt(record, chosen[:end], messages_of(chosen[:end]))
+    responses = [chosen[end:], rejected[end:]]
+    if prompt.endswith(REPLY):
+        responses = [LaterTurns(each) if TURN.search(each) else each for each in responses]
+    return RawLabel("best_of_n", prompt, [*responses], 0)
+
+
+def response_of(turns: list[Message]) -> str:
+    response = transcript(turns).removeprefix(REPLY)
+    return LaterTurns(response) if len(turns) > 1 else response
 
 
 def split_chats(record: Record, chosen: list[Message], rejected: list[Message]) -> RawLabel:
@@ -129,8 +134,8 @@ def split_chats(record: Record, chosen: list[Message], rejected: list[Message]) 
     for n in reversed(range(1, min(len(chosen), len(rejected)))):
         is_asked = any(message["role"] == "user" for message in chosen[:n])
         if is_asked and chosen[:n] == rejected[:n] and chosen[n]["role"] == rejected[n]["role"] == "assistant":
-            prompt = dialogue(fields.system_message(record, chosen) + chosen[:n], transcript(chosen[:n]) + REPLY)
-            return RawLabel("best_of_n", prompt, [transcript(each[n:])[len(REPLY) :] for each in (chosen, rejected)], 0)
+            prompt = fields.whole_prompt(record, transcript(chosen[:n]) + REPLY, chosen[:n])
+            return RawLabel("best_of_n", prompt, [response_of(chosen[n:]), response_of(rejected[n:])], 0)
     raise fields.unknown(record, PAIR, "but no prompt: chosen and rejected share no turn of the user's")
 
 

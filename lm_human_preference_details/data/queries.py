@@ -58,11 +58,12 @@ class Texts:
         if self.format.is_original:
             return tokenize(self.tokenizer, self.cleaned(indices), chars_for(self.query_length))
         fitted = self.prompts(indices).texts
-        self.counts["fitted"] += sum(map(str.__ne__, fitted, as_text(self.cleaned(indices))))
+        self.counts["fitted"] += sum(map(str.__ne__, fitted, as_text(self.cleaned(indices), self.tokenizer)))
         return [self.format.query(text) if text else [] for text in fitted]
 
     def prompts(self, indices: list[int]) -> Prompts:
-        texts = [] if self.format.is_original else list(map(self.format.fit, as_text(self.cleaned(indices))))
+        whole = [] if self.format.is_original else as_text(self.cleaned(indices), self.tokenizer)
+        texts = [self.format.fit(text) for text in whole]
         return Prompts(self.format, texts, {name: [all_[i] for i in indices] for name, all_ in self.fields.items()})
 
     def count(self, tokens: list[int], query: list[int]) -> None:
@@ -112,9 +113,7 @@ def load_texts(
 
     if files is None:
         dataset = sources.load_dataset(source)
-        column = text_column(
-            texts, dataset, {"system", *fields.UNREAD, *wanted, *(pair.partition("=")[0] for pair in rename)}, chars
-        )
+        column = text_column(texts, dataset, [*wanted, *(pair.partition("=")[0] for pair in rename)], chars)
         texts.rows = list(rows_of(dataset)) if column is None else column
     else:
         key = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns, chars, rename) for path in files]
@@ -165,7 +164,7 @@ def record_rows(texts: Texts, stream: Iterator[records.Record], chars: int) -> I
         for row in books.split_if_long(query, chars) if name == "text" and isinstance(query, str) else [query]:
             for further, values in texts.fields.items():
                 values.append(record.fields.get(records.field_name(further)))
-            yield row
+            yield texts.format.checked(row)
 
 
 def read_query(record: records.Record, name: str) -> Passage:
@@ -177,10 +176,12 @@ def read_query(record: records.Record, name: str) -> Passage:
     return fields.read_prompt(record, name)
 
 
-def text_column(texts: Texts, dataset: Any, by_record: set[str], chars: int) -> Any:
-    """A data set's column of plain text stays on disk. None if it has labels, dialogues or a field of `by_record`."""
+def text_column(texts: Texts, dataset: Any, by_record: list[str], chars: int) -> Any:
+    """A data set's column of plain text stays on disk. None if it has more to read, as a field of `by_record`."""
     name = query_field(names := getattr(dataset, "column_names", []))
-    is_special = layouts.layouts_of(names) or set(map(str.lower, by_record)) & set(map(str.lower, names))
+    others = {other.lower() for other in names if other != name}
+    bears_on_it = any(map(fields.OF_THE_PROMPT.fullmatch, others))
+    is_special = bears_on_it or layouts.layouts_of(names) or {*others, name} & set(map(str.lower, by_record))
     top = dataset[:100][name] if name and name not in ("instruction", *fields.DIALOGUES) and not is_special else []
     if not top or not all(isinstance(text, str) and not fields.is_dialogue(text) for text in top):
         return None

@@ -14,14 +14,17 @@ import pyarrow.parquet
 from lm_human_preference_details.data import books, sources, tables
 from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.data.tables import MAX_RECORD_CHARS, HeaderTest, field_name
+from lm_human_preference_details.data.tokens import Origin
 from lm_human_preference_details.messages import UserError, brief, first_line, say
 
 MAX_DEPTH = 32  # a list of chat messages has 3
+OPENAI_FILE = re.compile(r"([0-9a-f]{16}-)?(offline_5k|offline_60k|online_45k)\.json")  # or its downloaded copy
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
 @dataclass
 class Record:
+    origin: Origin
     where: str  # "labels.csv, record 3 (line 5)"
     fields: dict[str, Any]
     delimiter: str | None = None  # that of its table, in which every value is text
@@ -31,16 +34,16 @@ class Record:
         return UserError(f"{self.where}: {problem}")
 
 
-def make_record(where: str, value: Any) -> Record:
+def make_record(origin: Origin, where: str, value: Any) -> Record:
     if isinstance(value, str):  # the original keeps its books as one JSON string a line
-        return Record(where, {"text": value})
+        return Record(origin, where, {"text": value})
     if not isinstance(value, dict):
         found = "null" if value is None else brief(value)
         raise UserError(f"{where}: found {found}; a record must be an object with named fields.")
     fields = {field_name(str(name)): item for name, item in value.items()}
     if len(fields) < len(value):
         raise UserError(f"{where}: two of the fields {brief(list(value), 200)} have the same name. Keep one.")
-    return Record(where, fields)
+    return Record(origin, where, fields)
 
 
 def read_records(
@@ -59,29 +62,31 @@ def read_records(
         return is_header(renamed(dict.fromkeys(names)))
 
     if (files := sources.find_files(source)) is None:
-        found = numbered(sources.name_of(source), sources.load_dataset(source))
+        found = numbered(Origin(sources.name_of(source)), sources.load_dataset(source))
     else:
         found = chain.from_iterable(read_file(path, is_renamed_header, passage_chars) for path in files)
     return (replace(record, fields=renamed(record.fields)) for record in found) if rename else found
 
 
-def numbered(name: object, values: Iterable[Any]) -> Iterator[Record]:
-    return (make_record(f"{name}, record {number}", value) for number, value in enumerate(values, 1))
+def numbered(origin: Origin, values: Iterable[Any]) -> Iterator[Record]:
+    return (make_record(origin, f"{origin.name}, record {number}", value) for number, value in enumerate(values, 1))
 
 
 def read_file(path: Path, is_header: HeaderTest, passage_chars: int | None) -> Iterator[Record]:
     """By the file's name, or failing that by how it starts."""
     suffix = sources.suffix_of(path)
+    origin = Origin(str(path), is_openai_s=bool(OPENAI_FILE.match(path.name)))
     if is_parquet(path):
-        return numbered(path, (record for batch in parquet_batches(path) for record in batch.to_pylist()))
+        return numbered(origin, (record for batch in parquet_batches(path) for record in batch.to_pylist()))
     text = tables.workbook_as_csv(path, is_header) if suffix == ".xlsx" else read_text(path)
     is_table = suffix in (".csv", ".tsv", ".xlsx")
     if suffix in (".json", ".jsonl", ".ndjson") or (not is_table and re.match(r'\s*(\[\s*)?\{\s*"', text)):
-        return read_json(path, text, is_header)
+        return read_json(origin, text, is_header)
     tabbed = [field_name(name) for name in text[:4096].split("\n")[0].split("\t")]  # a spreadsheet's "Unicode text"
     if is_table or not passage_chars or (len(tabbed) > 1 and is_header(tabbed)):
-        return (Record(*row) for row in tables.read_table(path, text, is_header))
-    return (Record(str(path), {"text": text}, None, True) for text in books.read_plain(path, text, passage_chars))
+        return (Record(origin, *row) for row in tables.read_table(path, text, is_header))
+    parts = books.read_plain(path, text, passage_chars)
+    return (Record(origin, str(path), {"text": part}, is_plain_text=True) for part in parts)
 
 
 def is_parquet(path: Path) -> bool:
@@ -108,23 +113,31 @@ def text_column(path: Path, is_dialogue: Callable[[str], bool]) -> Iterator[str]
     return (text or "" for batch in parquet_batches(path) for text in batch[0].to_pylist())
 
 
-def read_json(path: Path, text: str, is_header: HeaderTest) -> Iterator[Record]:
-    """One array of records, or one after another. Each is parsed alone, so that an error can name it."""
+def read_json(origin: Origin, text: str, is_header: HeaderTest) -> Iterator[Record]:
+    """One array of records, or one after another. Each is parsed alone, so that an error can name it.
+
+    `json.loads` would also hold every token id of OpenAI's large files as a Python int, in each process.
+    """
     start = skip(text, 0)
     in_array, line, counted = text.startswith("[", start), 1, 0
     start = skip(text, start + in_array)
     for number in count(1):
         line, counted = line + text.count("\n", counted, start), start
-        where = f"{path}, record {number} (line {line})"
+        where = f"{origin.name}, record {number} (line {line})"
         if start == len(text) or (in_array and text[start] == "]"):
             break
-        value, end = parse_record(where, text, start)
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where}: invalid or cut-off JSON ({first_line(error)}).") from None
+        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and is_deeper(value, MAX_DEPTH):
+            raise UserError(f"{where}: the record is nested deeper than the limit of {MAX_DEPTH} levels.")
         if number == 1 and not in_array and skip(text, end) == len(text) and (inner := wrapped(value, is_header)):
-            yield from numbered(path, inner)
+            yield from numbered(origin, inner)
             return
         if end - start > MAX_RECORD_CHARS:
             raise UserError(f"{where}: the record is longer than the limit of {MAX_RECORD_CHARS:,} characters.")
-        yield make_record(where, value)
+        yield make_record(origin, where, value)
         start = skip(text, end)
         if in_array and text[start : start + 1] not in ",]":
             raise UserError(f"{where}: expected a comma or ] after it.")
@@ -138,9 +151,7 @@ def wrapped(value: Any, is_header: HeaderTest) -> list[Any]:
     """The records of a file such as {"data": [...]}, which has one list, or one named train."""
     if not isinstance(value, dict) or is_header([field_name(name) for name in value]):
         return []
-    lists = {
-        name: item for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)
-    }
+    lists = {name: x for name, x in value.items() if isinstance(x, list) and x and isinstance(x[0], dict)}
     if len(lists) > 1 and "train" in lists:
         say(f"Of the lists {', '.join(lists)}, only train is read")
     return lists.get("train") or (next(iter(lists.values())) if len(lists) == 1 else [])
@@ -149,19 +160,6 @@ def wrapped(value: Any, is_header: HeaderTest) -> list[Any]:
 def skip(text: str, position: int) -> int:
     """Past white space, and the byte order marks that files keep when they are joined end to end."""
     return BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
-
-
-def parse_record(where: str, text: str, start: int) -> tuple[Any, int]:
-    too_deep = UserError(f"{where}: the record is nested deeper than the limit of {MAX_DEPTH} levels.")
-    try:
-        value, end = json.JSONDecoder().raw_decode(text, start)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise UserError(f"{where}: invalid or cut-off JSON ({first_line(error)}).") from None
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and is_deeper(value, MAX_DEPTH):
-        raise too_deep
-    return value, end
 
 
 def is_deeper(value: Any, levels: int) -> bool:

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import ftfy
 import pooch
-from charset_normalizer import from_bytes
 from filelock import FileLock
+from ftfy.badness import is_bad
 from huggingface_hub import hf_hub_download
 from xopen import xopen
 
-from lm_human_preference_details.messages import UserError, brief, first_line, name_of, say
+from lm_human_preference_details import messages
+from lm_human_preference_details.messages import UserError, brief, first_line, say
 
 PACKAGE = Path(__file__).parents[1]
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
@@ -35,6 +37,17 @@ HUB_DEFAULTS: dict[str, dict[str, str]] = {
 }
 
 
+def without_secrets(text: str) -> str:
+    """Less the password and the query string of any URL in it: either may be a credential."""
+    return re.sub(r"(?<=://)[^/\s]*@|[?#]\S*", "", text)
+
+
+def name_of(source: Source) -> str:
+    """What messages call the source."""
+    name = messages.name_of(source)
+    return without_secrets(name) if "://" in name else name
+
+
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
@@ -45,7 +58,7 @@ def is_local(source: Source) -> bool:
 
 def absolute(source: Source) -> str:
     """A name for the source that holds in any working directory."""
-    return str(Path(source).expanduser().resolve()) if is_local(source) else name_of(source)
+    return str(Path(source).expanduser().resolve()) if is_local(source) else messages.name_of(source)
 
 
 def bundled(name: str) -> str:
@@ -67,7 +80,7 @@ def find_files(source: Source) -> list[Path] | None:
     if PAPER_LABELS.fullmatch(name):
         return [paper_labels(name)]
     if name.startswith(("http://", "https://")):
-        return [download(name)]
+        return [download(str(source))]
     if HUB_ID.fullmatch(name) and suffix_of(path) not in (*SUFFIXES, ".xlsx"):
         return None
     raise UserError(f"{name!r}: no such file or folder. Give a path, a URL, or a hub data set as owner/name.")
@@ -80,14 +93,15 @@ def files_in(folder: Path) -> list[Path]:
     files = [n for n in names if suffix_of(n) in SUFFIXES and not re.match(r"(?i)readme|licen[cs]e", n.name)]
     files = files or [name for name in names if suffix_of(name) == ".xlsx"]
     splits = {name: ["", *SPLIT.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())][-1] for name in files}
+    held_out = [name for name in files if splits[name] not in ("", "train", "training")]
     if any(split.startswith("train") for split in splits.values()):  # a copy of a data set
-        files = [name for name in files if splits[name] in ("", "train", "training")]
+        files = [name for name in files if name not in held_out]
+    elif 0 < len(held_out) < len(files):
+        raise UserError(f"{folder}: {held_out[0]} looks held out, and no file is named train. Move or rename it.")
     if not files:
         raise UserError(f"{folder}: no data files in this folder. Their names must end in {', '.join(SUFFIXES)}.")
     if others := sorted(map(str, set(names) - set(files))):
         say(f"{folder}: passed over {len(others)} files that are not training data: {brief(others, 600)}")
-    if held_out := [str(name) for name in files if splits[name] not in ("", "train", "training")]:
-        say(f"{folder}: no file is named train, so all are read, {brief(held_out, 600)} too")
     return [folder / name for name in files]
 
 
@@ -105,19 +119,20 @@ def cache_folder() -> Path:
 def download(url: str) -> Path:
     """Fetched once, and kept in the user's cache."""
     cache, digest = cache_folder(), hashlib.sha256(url.encode()).hexdigest()[:16]
+    pooch.get_logger().disabled = True  # it prints the whole URL
     try:
         name = f"{digest}-{Path(urlsplit(url).path).name[-100:]}"
         with FileLock(cache / f"{name}.lock"):  # one process downloads, the others wait for it
             path = Path(pooch.create(cache, "", registry={name: None}, urls={name: url}, retry_if_failed=2).fetch(name))
             with path.open("rb") as file:
                 is_web_page = re.match(rb"(?i)\s*<(!doctype html|html)", file.read(1000))
-            if is_web_page:
+            if is_web_page:  # as a sharing link gives. Kept, it would pass for plain text on every later run
                 path.unlink()
                 raise ValueError("it is a web page, not a data file")
     except (OSError, ValueError) as error:
-        reason = first_line(error)
-        raise UserError(f"could not download {url} ({reason}). To use a local copy, give its path.") from None
-    say(f"{url}: using the copy in {path}")
+        reason = without_secrets(first_line(error))
+        raise UserError(f"could not download {name_of(url)} ({reason}). To use a local copy, give its path.") from None
+    say(f"{name_of(url)}: using the copy in {path}")
     return path
 
 
@@ -146,23 +161,17 @@ def read_text(path: Path) -> str:
     """The file as text in which every line ends in a newline alone."""
     try:
         with path.open("rb") as binary, xopen(binary, "rb", threads=0) as file:
-            return decode(path, file.read()).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    except UserError:
-        raise
+            text, encoding = ftfy.guess_bytes(file.read())
     except Exception as error:  # each kind of compression has its own class
         raise UserError(f"{path} could not be read: {first_line(error)}") from None
-
-
-def decode(path: Path, raw: bytes) -> str:
-    is_wide = b"\0" in raw[:4096]
-    if not is_wide:
-        with suppress(UnicodeError):  # valid UTF-8 is no matter of judgement: the library takes "€5,£6" for cp1252
-            return raw.decode()
-    accepted = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["utf_16", "cp1252"]
-    match = from_bytes(raw, cp_isolation=accepted, threshold=1.0).best()
-    if match is None or "\0" in str(match)[:4096] or (is_wide and not match.bom and raw.count(0) < len(raw) / 8):
-        raise UserError(f"{path} is not a text file in UTF-8, UTF-16 or cp1252. If it is text, save it as UTF-8.")
-    if match.encoding == "cp1252" and (word := re.search(r"\w{0,30}[^\0-\x7f][^\s,;]{0,30}", str(match))):
-        advice = 'If that is wrong, save the file as UTF-8 (in a spreadsheet, "CSV UTF-8")'
-        say(f"{path} is not UTF-8, and was read as cp1252: its first accented word reads {word[0]!r}. {advice}.")
-    return str(match)
+    advice = 'save it as UTF-8 (in a spreadsheet, "CSV UTF-8")'
+    if "\0" in text[:4096]:
+        raise UserError(f"{path} is not a text file that can be read. If it is text, {advice}.")
+    # One code page cannot be told from another, so the guess is shown.
+    if not encoding.startswith("utf") and (accented := re.search(r"\w{0,30}[^\0-\x7f][^\s,;]{0,30}", text)):
+        word = accented[0]
+        guess = f"{path} is not UTF-8. As {encoding.removeprefix('sloppy-')}, its first accented word reads {word!r}"
+        if is_bad(word) or re.search("[À-ÿ]{4}", word):
+            raise UserError(f"{guess}. Please {advice}.")
+        say(f"{guess}. If that is wrong, {advice}.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

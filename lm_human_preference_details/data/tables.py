@@ -23,8 +23,16 @@ def field_name(written: str) -> str:
     return re.sub(r"^sample[\s_-]+(?=\d)", "sample", written.strip(" \t\xa0\ufeff").lower())
 
 
+def lines_of(path: Path, text: str) -> Iterator[str]:
+    """Each with its newline."""
+    for match in re.finditer(r".+\n?|\n", text):
+        if len(match[0]) > MAX_RECORD_CHARS:
+            raise UserError(f"{path}: a line is longer than the limit of {MAX_RECORD_CHARS:,} characters.")
+        yield match[0]
+
+
 def workbook_as_csv(path: Path, is_header: HeaderTest) -> str:
-    """The first sheet that has a known header."""
+    """The one sheet that has a known header."""
     openpyxl, sheets = optional("openpyxl", "xlsx"), {}
     try:
         for sheet in openpyxl.load_workbook(path, data_only=True):
@@ -34,16 +42,16 @@ def workbook_as_csv(path: Path, is_header: HeaderTest) -> str:
             sheets[sheet.title] = text.getvalue()
     except Exception as error:  # zip and XML errors have no common class
         raise UserError(f"{path} is not a whole workbook: {first_line(error)}") from None
-    name = min(sheets, key=lambda n: not is_header(find_header(sheets[n].split("\n")[:50], is_header)[2]))
-    if len(sheets) > 1:
-        say(f"{path}: of the sheets {', '.join(sheets)}, only {name} is read")
-    return sheets[name]
+    known = [name for name, text in sheets.items() if is_header(find_header(text.split("\n"), is_header)[2])]
+    if len(known) > 1:
+        raise UserError(f"{path}: the sheets {', '.join(known)} all hold data. Join them, or save one as CSV.")
+    return sheets[(known or list(sheets))[0]]
 
 
 def find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str, list[str]]:
     """(line index, delimiter, names) of the first line that names a known layout, else of the first widest one."""
     candidates = []
-    for index, line in enumerate(lines):
+    for index, line in enumerate(lines[:MAX_ROWS_ABOVE_HEADER]):
         splits = [
             (d, [field_name(cell) for cell in next(csv.reader([line], delimiter=d, skipinitialspace=True))])
             for d in ",;\t|"
@@ -64,10 +72,8 @@ def joins_whole_rows(cells: list[str]) -> bool:
 def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[str, dict[str, str], str]]:
     """(where, cells by name, delimiter) of each row. Titles, blank rows and repeated headers are passed over."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    lines = lines_of(path, text)
     top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
-    if max(map(len, top), default=0) > MAX_RECORD_CHARS:
-        raise UserError(f"{path}: a line is longer than the limit of {MAX_RECORD_CHARS:,} characters.")
     if not "".join(top).strip():
         return
     index, delimiter, names = find_header(top, is_header)
@@ -77,8 +83,7 @@ def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[s
     for name in filter(None, names):
         if names.count(name) > 1 and not is_header([other for other in names if other != name]):
             raise UserError(f"{path}, line {index + 1}: the header has two columns named {name!r}. Keep one.")
-    if len(names) > 1 and f"{delimiter} " in top[index]:
-        say(f"{path}: the header has spaces after {delimiter!r}. In the rows, such a space is kept as part of the text")
+    is_spaced = len(names) > 1 and f"{delimiter} " in top[index]
     # With one column, a comma in a row separates nothing: it belongs to the text.
     reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter if len(names) > 1 else "\0", strict=True)
     number, passed_over, where = 1, index, f"{path}, record 1 (line {index + 2})"
@@ -86,6 +91,11 @@ def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[s
         for cells in reader:
             if not "".join(cells).strip() or (len(names) > 1 and [field_name(c[:99]) for c in cells] == names):
                 passed_over += 1
+            elif is_spaced and {cell[:1] for cell in cells[1:]} == {" "}:
+                raise UserError(
+                    f"{where}: as in the header, a space follows each {delimiter!r}. If the spaces belong to the "
+                    "texts, take them out of the header. If not, take them out of every row."
+                )
             elif any(cell.strip() for cell in cells[len(names) :]):
                 raise UserError(
                     f"{where}: {len(cells)} cells under {len(names)} headings. Quote text that holds {delimiter!r}."

@@ -3,9 +3,10 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lm_human_preference_details.messages import UserError, first_line
 
@@ -17,7 +18,24 @@ GPT2_PADDING = 50259  # in OpenAI's label files
 GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"  # of its tokens, one a line
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
-Passage = Union[str, "array[int]"]  # text, or GPT-2's token ids
+
+
+@dataclass
+class Origin:
+    """The file, or other source, that a record is from."""
+
+    name: str
+    is_openai_s: bool = False  # only then are its token ids sure to be GPT-2's
+
+
+class Ids(array):
+    """Token ids, as a file gave them."""
+
+    __slots__ = ("origin",)
+    origin: Origin
+
+
+Passage = str | Ids
 
 
 def encode(tokenizer: Tokenizer, texts: Sequence[str], *, sampled: bool = False) -> list[list[int]]:
@@ -71,14 +89,21 @@ def gpt2_tokenizer() -> Tokenizer:
         ) from None
 
 
-def as_text(passages: Sequence[Passage]) -> list[str]:
+def as_text(passages: Sequence[Passage], tokenizer: "Tokenizer | None" = None) -> list[str]:
+    """`tokenizer` is that of the model which is to read them."""
+    for passage in passages:
+        if isinstance(passage, Ids) and not passage.origin.is_openai_s and not (tokenizer and is_gpt2(tokenizer)):
+            raise UserError(
+                f"{passage.origin.name} holds token ids, which may be GPT-2's or this model's own: the file has "
+                f"neither the name of one of OpenAI's nor their padding, {GPT2_PADDING}. Give the data as text."
+            )
     return [p if isinstance(p, str) else decode(gpt2_tokenizer(), [p])[0] for p in passages]
 
 
 def tokenize(tokenizer: Tokenizer, passages: Sequence[Passage], max_chars: int) -> list[list[int]]:
     """Passages in the tokenizer's own ids. Text beyond `max_chars`, which the caller would cut anyway, is not read."""
     if not all(isinstance(passage, str) for passage in passages) and not is_gpt2(tokenizer):
-        passages = as_text(passages)
+        passages = as_text(passages, tokenizer)
     encoded = iter(encode(tokenizer, [passage[:max_chars] for passage in passages if isinstance(passage, str)]))
     return [next(encoded) if isinstance(passage, str) else list(passage) for passage in passages]
 

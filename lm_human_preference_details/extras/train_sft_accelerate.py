@@ -87,7 +87,10 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     task = ppo.Task(chat_template=args.chat_template, special_tokens=args.special_tokens, query_keep=args.query_keep)
     task = replace(task, response_length=args.max_length)
     form = models.load_text_format(args.base_model, tokenizer, task, runs.stored_format(args.run_dir, "sft"))
-    texts = load_demonstrations(args.dataset, tokenizer, args.max_length, form, args.rename_fields)
+    # In the paper's format a text has no end token. Nor has it in a run that began before texts were given one.
+    stored = runs.stored_options(args.run_dir, "sft")
+    ends_texts = stored.get("ends_texts", not stored and not form.is_original)
+    texts = load_demonstrations(args.dataset, form, args.max_length, args.rename_fields, ends_texts)
     runs.show_row("A text", tokenizer, texts[0].tokens)
     split = len(texts) - min(2000, int(len(texts) * args.held_out_share))
     if not accelerator.num_processes <= args.batch_size <= split:
@@ -103,7 +106,7 @@ def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[An
     size = args.micro_batch_size or models.fit_micro_batch(config, longest, longest, accelerator.device)
     return (
         replace(args, micro_batch_size=size),
-        Inputs(tokenizer, fingerprints, {"text_format": form.record()}),
+        Inputs(tokenizer, fingerprints, {"text_format": form.record(), "ends_texts": ends_texts}),
         texts[:split],
         texts[split:],
     )

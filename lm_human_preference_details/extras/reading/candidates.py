@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_human_preference_details.data import layouts
-from lm_human_preference_details.data.dialogues import written
-from lm_human_preference_details.data.fields import first_of, is_dialogue, read_prompt, table_value, text, unknown
+from lm_human_preference_details.data.dialogues import messages_of, written
+from lm_human_preference_details.data.fields import first_of, read_prompt, table_value, text, unknown
 from lm_human_preference_details.data.records import read_records
+from lm_human_preference_details.data.sources import name_of
 from lm_human_preference_details.messages import UserError
-
-__all__ = ["Candidates", "read_candidates"]
 
 
 @dataclass
@@ -28,12 +27,13 @@ def read_candidates(source: str, rename: Sequence[str] = ()) -> list[Candidates]
     for record in read_records(source, lambda names: any(map(layouts.SAMPLE.fullmatch, names)), rename):
         if not (name := first_of(record, ("query", "prompt"))) or not any(map(layouts.SAMPLE.fullmatch, record.fields)):
             raise unknown(record, (name or "query", "sample0", "sample1"), "but no query, sample0, sample1, ...")
-        is_chat = is_dialogue(record.fields[name])
-        query = written(read_prompt(record, name)) if is_chat else text(record, name, table_value(record, name))
+        query, given = read_prompt(record, name), record.fields[name]
+        if not isinstance(given, str) or messages_of(query) != messages_of(given):  # the text as given lacks a part
+            query = written(query)
         samples = [text(record, name, table_value(record, name)) for name in layouts.sample_names(record, at_least=1)]
         if found and len(samples) != len(found[0].samples):
             raise record.error(f"it has {len(samples)} samples, and record 1 has {len(found[0].samples)}.")
         found.append(Candidates(query, samples, record.fields))
     if not found:
-        raise UserError(f"{source} has 0 records. It needs some with the fields query, sample0, sample1, ...")
+        raise UserError(f"{name_of(source)} has 0 records. It needs some with the fields query, sample0, sample1, ...")
     return found
