@@ -9,7 +9,7 @@ from toys import LETTERS, char_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoTokenizer
 
 from lm_human_preference_details import data, runs
-from lm_human_preference_details.data.dialogues import messages_of
+from lm_human_preference_details.data.dialogues import messages_of, transcript
 from lm_human_preference_details.extras import train_sft_accelerate as sft
 from lm_human_preference_details.extras.reading.candidates import read_candidates
 from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
@@ -91,14 +91,16 @@ def test_a_whole_dialogue_beside_its_own_reply_is_no_begun_one(chat):
     assert as_labels([{"messages": CHATS["chosen"], **PAIR}], chat)[1] == "<user>Tea?|<assistant> No|"
 
 
-@pytest.mark.parametrize(
-    "source",
-    [CASES / "dialogues_fork_early.jsonl", [TRANSCRIPTS | {"chosen": CUE + " Wren.\n\nHuman: A larger one?"}]],
-)
-def test_later_turns_are_text_without_a_template_and_refused_under_one(source, chat, plain):
-    assert "Assistant: Wren.\n\nHuman: A larger one?" in as_labels(source, plain)[0]
-    with pytest.raises(UserError, match="goes on for further turns"):
-        as_labels(source, chat)
+def test_later_turns_are_real_turns_of_the_template(chat, plain):
+    (record,) = read_jsonl(CASES / "dialogues_fork_early.jsonl")
+    for pair in (record, {name: transcript(turns) for name, turns in record.items()}):
+        assert as_labels([pair], chat) == [chat.render(turns, cue=False) for turns in record.values()]
+        assert as_labels([pair], plain) == [transcript(turns) for turns in record.values()]
+
+
+def test_a_transcript_may_open_a_second_reply_itself(chat):
+    pair = {name: CUE + " Well.\n\nAssistant:" + reply for name, reply in PAIR.items()}
+    assert as_labels([pair], chat)[0] == "<user>Tea?|<assistant>Well.|<assistant>Yes|"
 
 
 def test_one_reply_that_quotes_a_transcript_is_one_reply(chat):

@@ -47,6 +47,17 @@ def messages_of(prompt: str) -> list[Message]:
     return [{"role": roles[speaker], "content": text} for speaker, text in zip(parts[::2], parts[1::2], strict=True)]
 
 
+def turns_of(response: str) -> list[Message]:
+    if isinstance(response, LaterTurns):
+        return messages_of(f"{REPLY} {response}{REPLY}")
+    return [{"role": "assistant", "content": response}]
+
+
+def is_within(part: str, text: str) -> bool:
+    """White space aside."""
+    return "".join(part.split()) in "".join(text.split())
+
+
 def written(prompt: str) -> str:
     """Text from which `messages_of` gives the same messages back."""
     turns = messages_of(prompt)

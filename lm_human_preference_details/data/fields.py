@@ -13,6 +13,7 @@ from lm_human_preference_details.data.dialogues import (
     Message,
     dialogue,
     is_transcript,
+    is_within,
     messages_of,
     transcript,
 )
@@ -131,8 +132,10 @@ def is_given(record: Record, name: str) -> bool:
 
 
 def system_text(record: Record, name: str) -> str:
+    """A table holds a list of parts as a string."""
     value = record.fields[name]
-    return content(record, name, parsed(value) if str(value).startswith("[") else value)
+    is_parts = re.match(r"""\[\{["'](type|text)""", str(value))
+    return content(record, name, parsed(value) if is_parts else value)
 
 
 def check_nothing_lost(record: Record, prompt: str, read_from: str = "") -> None:
@@ -144,18 +147,16 @@ def check_nothing_lost(record: Record, prompt: str, read_from: str = "") -> None
             value = system_text(record, name)
         elif is_dialogue(value):  # it may be the prompt over again, with a reply
             value = message(record, name, parsed(value)[0])["content"]
-        if "".join(str(value).split()) not in "".join(prompt.split()):
+        if not is_within(str(value), prompt):
             raise record.error(f"{name} would be lost. Write it into the prompt, or drop it: --rename-fields {name}=")
 
 
 def whole_prompt(record: Record, shown: str, turns: list[Message], read_from: str = "") -> str:
     """The text `shown`, which stands for `turns`, with the record's system message and nothing left over."""
-    system = first_of(record, SYSTEMS)
-    if system and is_given(record, system) and turns[0]["role"] != "system":
+    system = first_of(record, SYSTEMS) or "system"
+    if is_given(record, system) and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": system_text(record, system)}, *turns]
     check_nothing_lost(record, transcript(turns) + shown, read_from)
-    if turns[-1]["role"] == "assistant":
-        raise record.error(f"the prompt {BEGUN}")
     if read_from in DIALOGUES or (read_from == "instruction" and len(turns) > 1):
         return dialogue(turns)
     return dialogue(turns, shown) if len(turns) > 1 or shown.endswith(REPLY) else shown
@@ -184,6 +185,8 @@ def read_prompt(record: Record, name: str) -> str:
     value = text_or_messages(record, name)
     if isinstance(value, list):
         turns = value[:-1] if name in DIALOGUES and is_answered(record, value) else value
+        if turns[-1]["role"] == "assistant":
+            raise record.error(f"the prompt {BEGUN}")
         return whole_prompt(record, transcript(turns) + REPLY, turns, name)
     if not is_transcript(value):
         value = with_context(record, name, value)

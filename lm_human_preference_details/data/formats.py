@@ -124,19 +124,15 @@ class TextFormat:
 
     def bare(self, prompt: str, response: str) -> str:
         """Without an end token, which a sampled response loses too, or the space that a transcript puts before it."""
-        if self.chat and isinstance(response, dialogues.LaterTurns):
-            raise UserError(
-                f"the response {brief(response, 200)} goes on for further turns, and a chat template takes one reply. "
-                "End both dialogues at the first reply in which they differ, or switch the chat template off."
-            )
         if self.special_tokens and (end := self.tokenizer.eos_token) and response.rstrip().endswith(end):
             response = response.rstrip().removesuffix(end)
         return response.removeprefix(" ") if self.chat and is_transcript(prompt) else response
 
     def fit_response(self, prompt: str, response: str) -> str:
-        response = self.bare(prompt, response)[: chars_for(self.response_length)]
-        excess = len(self.encode(response)) - self.response_length
-        return self.shorten(response, excess, "start") if excess > 0 else response
+        kept = self.bare(prompt, response)[: chars_for(self.response_length)]
+        if (excess := len(self.encode(kept)) - self.response_length) > 0:
+            kept = self.shorten(kept, excess, "start")
+        return type(response)(kept)  # LaterTurns stay such
 
     def read(self, prompt: str, response: str) -> list[int]:
         """What a reward model reads of a sampled response. One that the template spoils follows the query as it is."""
@@ -149,8 +145,9 @@ class TextFormat:
     def row(self, prompt: str, response: str) -> list[int]:
         """What it reads of a prompt and a response that fit."""
         if self.uses_template(prompt):
-            text = self.render([*messages_of(prompt), {"role": "assistant", "content": response}], cue=False)
-            if "".join(response.split()) not in "".join(text.split()):
+            turns = dialogues.turns_of(response)
+            text = self.render(messages_of(prompt) + turns, cue=False)
+            if not all(dialogues.is_within(turn["content"], text) for turn in turns):
                 raise UserError(
                     f"the chat template drops or changes part of the reply {brief(response, 200)}, such as its "
                     "reasoning. Take that part out of the data, or switch the chat template off."

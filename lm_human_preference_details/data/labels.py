@@ -35,7 +35,7 @@ def read_labels(source: Source, rename: Sequence[str] = ()) -> list[RawLabel]:
         raise UserError(f"{name_of(source)} has 0 records. It needs labels with the fields: {ACCEPTED}.")
     if (repeats := sum(map(repeats_its_prompt, labels))) == len(labels):
         say(f"{name_of(source)}: every response opens with its prompt, which is read only once")
-        return [replace(x, samples=[sample[len(x.query) :] for sample in x.samples]) for x in labels]
+        return [replace(x, samples=[str(sample)[len(x.query) :] for sample in x.samples]) for x in labels]
     if repeats:
         say(f"{name_of(source)}: in {repeats:,} labels the responses open with the prompt; they are read as they are")
     return labels

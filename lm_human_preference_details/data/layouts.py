@@ -87,7 +87,7 @@ def read_pair(record: Record) -> RawLabel:
         if not name or chosen[0]["role"] != "assistant":
             return split_chats(record, chosen, rejected)
         opening = messages_of(fields.read_prompt(record, name))
-        return split_chats(record, opening + chosen, opening + rejected)
+        return split_chats(replace(record, fields=record.fields | {name: None}), opening + chosen, opening + rejected)
     if isinstance(chosen, list) or isinstance(rejected, list):
         raise record.error("one of chosen and rejected is text, the other a list of messages. Both must be the same.")
     return split_texts(record, name, chosen, rejected)
@@ -117,7 +117,10 @@ def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLab
     else:
         end = end_of_opening(record, shared)
     if not name or end not in (0, len(prompt)):
-        prompt = fields.whole_prompt(record, chosen[:end], messages_of(chosen[:end]))
+        prompt = chosen[:end]
+        whole = fields.whole_prompt(record, prompt, messages_of(prompt))
+        if messages_of(whole) != messages_of(prompt):  # the record has a system message
+            prompt = whole
     responses = [chosen[end:], rejected[end:]]
     if prompt.endswith(REPLY):
         responses = [LaterTurns(each) if TURN.search(each) else each for each in responses]
