@@ -171,6 +171,8 @@ def read_query(record: records.Record, name: str) -> Passage:
     value = record.fields.get(name)
     if value == "" and name != "instruction":
         return ""  # skipped and counted, like any text that gives no query
+    if record.is_plain_text and not fields.is_dialogue(value):  # faster, as it has no other field
+        return fields.text(record, name, value)
     if isinstance(value, list) and value and not isinstance(value[0], dict):
         return fields.token_ids(record, name, value)
     return fields.read_prompt(record, name)
