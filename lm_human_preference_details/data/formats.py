@@ -11,8 +11,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from lm_human_preference_details.data.dialogues import Message, dialogue, is_transcript, messages_of, written
-from lm_human_preference_details.data.tokens import Tokenizer, chars_for, decode, encode, shared_length
+from lm_human_preference_details.data import dialogues
+from lm_human_preference_details.data.dialogues import Message, is_transcript, messages_of, written
+from lm_human_preference_details.data.tokens import Passage, Tokenizer, chars_for, decode, encode, shared_length
 from lm_human_preference_details.messages import UserError, brief, first_line
 
 
@@ -64,6 +65,16 @@ class TextFormat:
         except Exception as error:  # a template may raise whatever it likes
             raise UserError(f"the chat template refuses {brief(messages, 200)}: {first_line(error)}") from None
 
+    def checked(self, prompt: Passage) -> Passage:
+        """A prompt from a file, in the form in which the model reads all of it."""
+        if not isinstance(prompt, str):
+            return prompt
+        if not self.chat:
+            return dialogues.with_system_text(prompt)
+        if dialogues.TURN.match(prompt) and dialogues.REPLY in prompt and not is_transcript(prompt):
+            raise UserError(f"the prompt {brief(prompt, 200)} {dialogues.BEGUN}")
+        return prompt
+
     def query(self, prompt: str, prefix: str = "", suffix: str = "") -> list[int]:
         if self.uses_template(prompt):
             *earlier, last = messages_of(prompt)
@@ -92,22 +103,21 @@ class TextFormat:
             first = int(messages[0]["role"] == "system")
             longest = max(range(len(messages)), key=lambda n: len(messages[n]["content"]))
             if later := [n for n, message in enumerate(messages) if message["role"] == "user" and n > first]:
-                del messages[first : self.first_turn_kept(prompt, messages, first, later)]
+                del messages[first : self.first_turn_kept(prompt, first, later)]
             elif content := messages[longest]["content"]:
                 cut = min(excess, len(self.encode(content)) // 2 + 1)
                 messages[longest] = messages[longest] | {"content": self.shorten(content, cut, self.query_keep)}
             else:
                 raise UserError(f"--task.query-length must be above {self.query_length + excess} to hold a dialogue.")
-            prompt = dialogue(messages, None if is_transcript(prompt) else messages[-1]["content"])
+            prompt = dialogues.in_style_of(prompt, messages)
         return prompt
 
-    def first_turn_kept(self, prompt: str, messages: list[Message], first: int, starts: list[int]) -> int:
+    def first_turn_kept(self, prompt: str, first: int, starts: list[int]) -> int:
         """The earliest of `starts` from which the dialogue fits, or else the last."""
+        messages = messages_of(prompt)
 
         def fits(start: int) -> bool:
-            kept = dialogue(
-                messages[:first] + messages[start:], None if is_transcript(prompt) else messages[-1]["content"]
-            )
+            kept = dialogues.in_style_of(prompt, messages[:first] + messages[start:])
             return len(self.query(kept)) <= self.query_length
 
         return starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
@@ -119,13 +129,15 @@ class TextFormat:
         return response.removeprefix(" ") if self.chat and is_transcript(prompt) else response
 
     def fit_response(self, prompt: str, response: str) -> str:
-        response = self.bare(prompt, response)[: chars_for(self.response_length)]
-        excess = len(self.encode(response)) - self.response_length
-        return self.shorten(response, excess, "start") if excess > 0 else response
+        kept = self.bare(prompt, response)[: chars_for(self.response_length)]
+        if (excess := len(self.encode(kept)) - self.response_length) > 0:
+            kept = self.shorten(kept, excess, "start")
+        return type(response)(kept)  # LaterTurns stay such
 
     def read(self, prompt: str, response: str) -> list[int]:
         """What a reward model reads of a sampled response. One that the template spoils follows the query as it is."""
-        prompt, response = self.fit(prompt), self.fit_response(prompt, response)
+        response = self.fit_response(prompt, response)
+        prompt = self.fit(prompt if self.chat else dialogues.with_system_text(prompt))
         with suppress(UserError):
             return self.row(prompt, response)
         return self.query(prompt) + self.encode(response) + self.closing
@@ -133,8 +145,9 @@ class TextFormat:
     def row(self, prompt: str, response: str) -> list[int]:
         """What it reads of a prompt and a response that fit."""
         if self.uses_template(prompt):
-            text = self.render([*messages_of(prompt), {"role": "assistant", "content": response}], cue=False)
-            if "".join(response.split()) not in "".join(text.split()):
+            turns = dialogues.turns_of(response)
+            text = self.render(messages_of(prompt) + turns, cue=False)
+            if not all(dialogues.is_within(turn["content"], text) for turn in turns):
                 raise UserError(
                     f"the chat template drops or changes part of the reply {brief(response, 200)}, such as its "
                     "reasoning. Take that part out of the data, or switch the chat template off."
