@@ -80,6 +80,7 @@ def pretrain(args: Args) -> str:
     texts = [prompt + end for prompt in PROMPTS for end in COMPLETIONS]
     model = untrained(args.output / "untrained", new_tokenizer(texts, whole_lines=False), 32, 1, args.seed)
     options = sft.Args(base_model=model, run_dir=str(args.output), seed=args.seed, max_length=8, batch_size=16)
+    options = replace(options, special_tokens=False, query_keep="start")  # so that the texts get no end token
     return str(sft.train(replace(options, dataset=texts, lr=1e-2)))  # type: ignore[arg-type]
 
 

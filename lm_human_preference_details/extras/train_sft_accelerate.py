@@ -24,7 +24,6 @@ from transformers import AutoModelForCausalLM
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.reading.demonstrations import Demonstration, load_demonstrations
-from lm_human_preference_details.extras.run_options import PROJECT, ExpName, RunDir, Track, WandbEntity, WandbProject
 from lm_human_preference_details.options import Count, Free, NonNegative, Share
 
 
@@ -36,7 +35,8 @@ class Args:
     """needed: a file, a folder, a URL or a hub data set"""
     base_model: str = "openai-community/gpt2"
     """a causal language model: a hub id or a folder"""
-    run_dir: RunDir = None
+    run_dir: Free[str | None] = None
+    """where results go, or the run to continue; None: a new folder"""
     seed: int = 1
     """fixes the order of the texts"""
     max_length: Count = 256
@@ -53,10 +53,14 @@ class Args:
     """test on this share of the texts, from the end of the data, 2,000 at most"""
     save_interval: Free[Count | None] = 100
     """steps between checkpoints"""
-    exp_name: ExpName = None
-    track: Track = False
-    wandb_project_name: WandbProject = PROJECT
-    wandb_entity: WandbEntity = None
+    exp_name: Free[str | None] = None
+    """the experiment's name in W&B; None: this script's"""
+    track: Free[bool] = False
+    """log to Weights & Biases"""
+    wandb_project_name: Free[str] = "lm-human-preference-details"
+    """the W&B project"""
+    wandb_entity: Free[str | None] = None
+    """the W&B team or user"""
     chat_template: Literal["auto", "on", "off"] = "auto"
     """prompts and responses are read in the base model's chat template; auto: if it has one"""
     special_tokens: bool = True
