@@ -87,7 +87,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
-    accept_edits: Free[bool] = False  # continue a run although its trainer has been edited, and record that
+    accept_edits: Free[bool] = False  # continue a run although its code has been edited, and record that
     rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -256,6 +256,8 @@ class QueryStream:
         self.texts, self.length, self.device = texts, task.query_length, device
         self.start_token = data.token_id(texts.tokenizer, task.start_text)
         self.end_token = data.token_id(texts.tokenizer, task.end_text)
+        if task.start_text and texts.format.special_tokens and not task.special_tokens:
+            texts.form = replace(texts.format, query_length=1 << 20)  # cut a text only after its start is found
         self.affixes = task.query_prefix, task.query_suffix
         self.prefix, self.suffix = data.encode(texts.tokenizer, self.affixes)
         # Detail 2: the texts are shuffled once, whatever the seed, and each pass repeats that order.

@@ -80,7 +80,7 @@ class CommonArgs:
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
-    accept_edits: Free[bool] = False  # continue a run although its trainer has been edited, and record that
+    accept_edits: Free[bool] = False  # continue a run although its code has been edited, and record that
     rename_fields: Free[tuple[str, ...]] = ()
     """OLD=NEW ...: read a file's field OLD as our NEW"""
     task: Task = field(default_factory=Task)
@@ -214,6 +214,8 @@ class QueryStream:
         self.texts, self.length, self.device = texts, task.query_length, device
         self.start_token = data.token_id(texts.tokenizer, task.start_text)
         self.end_token = data.token_id(texts.tokenizer, task.end_text)
+        if task.start_text and texts.format.special_tokens and not task.special_tokens:
+            texts.form = replace(texts.format, query_length=1 << 20)  # cut a text only after its start is found
         self.affixes = task.query_prefix, task.query_suffix
         self.prefix, self.suffix = data.encode(texts.tokenizer, self.affixes)
         # Detail 2: the texts are shuffled once, whatever the seed, and each pass repeats that order.
@@ -607,7 +609,7 @@ def split_labels(count: int, args: Args) -> tuple[int, int]:
 
 def load_inputs(args: Args, accelerator: Accelerator, stage: str = "reward") -> tuple[Args, Inputs]:
     """The labels and the queries, and `args` with all that was left open filled in."""
-    args = runs.checked_start(args, "reward", preset_args, accelerator)
+    args = runs.checked_start(args, stage, preset_args, accelerator)
     config, tokenizer = models.load_base_model_parts(args.base_model)
     form = models.load_text_format(args.base_model, tokenizer, args.task, runs.stored_format(args.run_dir, stage))
     checks.check_stage(args, config, form)

@@ -30,6 +30,16 @@ def no_curves(request, monkeypatch):
         monkeypatch.setattr("lm_human_preference_details.runs.display.draw_curves", lambda *_: None)
 
 
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that have been saved so far."""
+    from matplotlib.figure import Figure
+
+    saved, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *x, **y: saved.append(figure) or save(figure, *x, **y))
+    return saved
+
+
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     return Toy(tmp_path_factory.mktemp("toy"))

@@ -10,7 +10,7 @@ import ablate
 import pytest
 from lib.ablation import effects
 from lib.ablation.arms import BASE
-from toys import PACKAGE, assert_drawn, small_policy, small_reward, snapshot
+from toys import PACKAGE, assert_plots, small_policy, small_reward, snapshot
 
 from lm_human_preference_details.messages import UserError
 
@@ -30,7 +30,7 @@ def results_in(folder):
     return json.loads(Path(folder, "ablation.json").read_text())
 
 
-def test_copies_run_with_their_own_flags_and_one_that_crashes_holds_up_no_other(toy, capsys):
+def test_copies_run_with_their_own_flags_and_one_that_crashes_holds_up_no_other(toy, figures, capsys):
     own_flag = (
         ("    gamma: float", "    factor: float = 1.0\n    gamma: float"),
         ("= ppo.lr *", "= ppo.factor * ppo.lr *"),
@@ -50,7 +50,7 @@ def test_copies_run_with_their_own_flags_and_one_that_crashes_holds_up_no_other(
     assert "name 'endde' is not defined" in printed and "SyntaxError" in printed
     assert set(results) == {BASE, "same", "idle", "early"} and results["idle"]["kl"] == pytest.approx([0], abs=1e-4)
     assert results["same"]["score"] == results[BASE]["score"] != results["early"]["score"]
-    assert_drawn("out/ablation.png", "C0")
+    assert_plots(figures[0], results["early"]["score"])
 
     untouched = snapshot("out/idle")
     write_copy("same.py", POLICY, ("= ppo.lr *", "= 3 * ppo.lr *"))

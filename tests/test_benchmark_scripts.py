@@ -17,19 +17,21 @@ import gpt2_start
 import gym_curves
 import launch
 import mock_sentiment
+import numpy as np
 import pytest
 import speed
 import to_openrlbenchmark
 import torch
+from matplotlib.figure import Figure
 from processes import run_python
 from test_resume import interrupt
 from toys import (
     ROOT,
-    assert_drawn,
     assert_same_stage,
     curves,
     make_labels,
     make_model,
+    plotted,
     random_text,
     read_jsonl,
     write_jsonl,
@@ -166,9 +168,14 @@ def test_the_documented_openrlbenchmark_command_plots_our_runs(toy, tmp_path):
 
 
 @pytest.mark.parametrize("script", [mock_sentiment, first_update, gym_curves, distillation_curves, atari])
-def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path):
+def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path, figures, monkeypatch):
     script.main(script.Args(redraw=True, figure=tmp_path / "figure.png"))
-    assert_drawn(tmp_path / "figure.png", "C0")
+    stored = (ROOT / f"benchmark/results/{script.__name__}.json").read_text()
+    Path("halved.json").write_text(json.dumps(json.loads(stored, parse_float=lambda text: float(text) / 2)))
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    script.main(script.Args(redraw=True, results=Path("halved.json"), figure=tmp_path / "figure.png"))
+    whole, halved = (np.concatenate(plotted(figure)) for figure in figures)
+    assert (tmp_path / "figure.png").exists() and np.isclose(halved, whole / 2)[whole != 0].any()
 
 
 def test_the_frontier_of_a_normal_reward_is_the_known_one():

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from lm_human_preference_details import models, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
+from lm_human_preference_details.extras.lib.policy_runs import PolicyRun
 
 UNTRUNCATED = {"task__truncate_token": None, "rewards__trained_model": "own"}
 
@@ -76,6 +77,13 @@ def test_a_run_is_not_continued_with_its_classes_swapped(toy):
     classifier.save_pretrained("own")
     with pytest.raises(UserError, match=r"what --rewards.good-class \(positive\) gives has changed"):
         toy.train("policy", "run", **UNTRUNCATED, ppo__total_episodes=32)
+
+
+def test_distillation_rewards_the_class_of_its_source(toy):
+    make_classifier("non-toxic", "toxic")
+    toy.train("policy", "run", **UNTRUNCATED, rewards__good_class="non-toxic", save_rollouts=True)
+    source = PolicyRun("run", 1, runs.connect())
+    assert source.scores_as_recorded(source.episodes[:16])
 
 
 def test_texts_that_are_too_long_are_counted(toy, capsys):

@@ -150,15 +150,16 @@ def test_a_fresh_prompt_of_any_length_fits_whole(ppo_run):
     assert tokens.tokenizer.decode(tokens.fitted("", turn)) == turn
 
 
-def test_an_edited_reward_function_is_noticed(toy, capsys, monkeypatch):
+def test_an_edited_reward_function_is_refused(toy, monkeypatch):
     Path("edited_reward.py").write_text("def score(_, texts): return [len(set(text)) for text in texts]")
     options = {"rewards__trained_model": ..., "rewards__function": "edited_reward:score", "task__truncate_token": None}
     toy.train("policy", "run", save_rollouts=True, **options)
     PolicyRun("run", 3, runs.connect())
-    assert "Warning" not in capsys.readouterr().out
-    monkeypatch.setattr("edited_reward.score", lambda _, texts: [100] * len(texts))
+    monkeypatch.setattr("edited_reward.score", lambda _, texts: torch.rand(len(texts)))  # random by nature
     PolicyRun("run", 3, runs.connect())
-    assert "no longer gives the scores" in capsys.readouterr().out
+    monkeypatch.setattr("edited_reward.score", lambda _, texts: [100] * len(texts))
+    with pytest.raises(UserError, match="no longer gives the scores"):
+        PolicyRun("run", 3, runs.connect())
 
 
 def test_a_completion_is_scored_as_the_run_scored_its_own_even_after_a_move(toy):

@@ -11,7 +11,7 @@ import torch
 from lib.ablation.arms import choose_arms
 from lib.optimum import results, theory
 from lib.optimum.task import Task, kl
-from toys import assert_drawn, policy, small_policy
+from toys import assert_plots, policy, small_policy
 
 from lm_human_preference_details.messages import UserError
 
@@ -21,10 +21,11 @@ def gaps(*argv):
     return {arm: x["gap_closed"] for arm, x in json.loads(Path("out/exact.json").read_text()).items()}
 
 
-def test_both_tiers_close_nine_tenths_of_the_distance():
+def test_both_tiers_close_nine_tenths_of_the_distance(figures):
     found = gaps()
     assert found.keys() == {"small", "full"} and min(found["small"] + found["full"]) >= 0.9
-    assert_drawn("out/exact.png", "C0")
+    path = json.loads(Path("out/exact.json").read_text())["small"]["path"]
+    assert_plots(figures[0], [1 - gap_closed for _, gap_closed, *_ in path])
 
 
 def test_a_flipped_penalty_falls_short():

@@ -242,6 +242,12 @@ def test_a_query_trimmed_to_its_start_text_still_opens_as_the_model_expects(llam
     assert sample.open_queries(args, CPU).take(1)[1].tolist() == [episode["context_ids"]]
 
 
+def test_a_start_text_beyond_the_query_s_length_is_found(llama):
+    task = {"query_length": 8, "start_text": ".", "special_tokens": False, "stop_at_eos": False, "query_keep": "start"}
+    context = context_of(llama, ["a long first sentence. two more"], **task)
+    assert context == AutoTokenizer.from_pretrained(llama)("two mor").input_ids
+
+
 def test_a_stored_dpo_run_keeps_its_format(llama, toy):
     flags = toy.flags("reward", "run", base_model=llama, normalize_samples=..., rollout_batch_size=...)
     stored = {"format_version": 1, "code": {"script": ""}, "text_format": {"special_tokens": False}}

@@ -14,8 +14,8 @@ import pytest
 import report
 import tyro
 from lib.reporting import mini
-from lib.reporting.curves import REWARD_LOSS
-from toys import PACKAGE, assert_drawn, both, policy, read_jsonl, small_both, small_policy, small_reward, write_jsonl
+from lib.reporting.curves import REWARD_LOSS, smooth
+from toys import PACKAGE, assert_plots, both, policy, read_jsonl, small_both, small_policy, small_reward, write_jsonl
 
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.mini.rule import true_reward
@@ -65,11 +65,13 @@ def write_run(folder, updates=150, without=(REWARD_LOSS,)):
     return report.main(report.Args([Path(folder)], Path("report")))
 
 
-def test_the_report_opens_with_its_verdict_and_its_figure():
+def test_the_report_opens_with_its_verdict_and_its_figure(figures):
     assert write_run("run", without=["ppo/loss/value"]) == 0
     verdict, figure, table, *_ = Path("report/report.md").read_text().split("\n\n")
     assert "mini: match" in verdict and "(mini.png)" in figure and "`ppo/loss/value` | not logged" in table
-    assert_drawn("report/mini.png", "C0", "C1")
+    band = mini.bands()["objective/kl"]
+    assert_plots(figures[0], band.mean)
+    assert_plots(figures[0], smooth(mini.openai_curves()["objective/kl"][0], band))
 
 
 def test_an_unfinished_run_is_never_a_match(monkeypatch):

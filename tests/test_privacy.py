@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 from processes import run_python
-from toys import PACKAGE, both, snapshot
+from toys import (
+    PACKAGE,
+    both,
+    curves,
+    snapshot,
+)
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.checks import UserError
@@ -61,3 +66,11 @@ def test_a_bundled_model_is_no_hub_id_and_no_path():
     card = ModelCard.load(model / "README.md")
     assert card.data.base_model is None and '"base_model": "mini/model"' in card.text
     assert files_with(str(PACKAGE), model, model.parents[1] / "reward/model") == []
+
+
+def test_each_model_has_a_card(toy, tmp_path):
+    toy.train("both", tmp_path)
+    for stage, figure in (("reward", "test/accuracy"), ("policy", "objective/score")):
+        card = ModelCard.load(tmp_path / stage / "model/README.md")
+        assert f'"{figure}": {curves(tmp_path / stage)[-1][figure]}' in card.text and card.data.tags == ["rlhf"]
+        assert all(part in card.text for part in ('"base"', '"labels.jsonl"', '"task.response_length": 8'))

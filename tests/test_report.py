@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import report
 from lib.reporting import curves, verdict
-from toys import ROOT, assert_drawn, policy, write_jsonl
+from toys import ROOT, assert_plots, policy, write_jsonl
 
 UPDATES = 1954
 TASKS = ("sentiment", "descriptiveness")
@@ -190,13 +190,13 @@ def stand_in_start(folder, updates=41, metrics=None, **changes):
     return folder
 
 
-def test_stand_in_data_is_compared_only_on_request_and_its_scores_are_left_out(tmp_path, run_report):
+def test_stand_in_data_is_compared_only_on_request_and_its_scores_are_left_out(tmp_path, run_report, figures):
     run = stand_in_start(tmp_path / "runs", metrics={"objective/score": lambda *_: -1})
     assert run_report(run)[0] == 2
     code, output = run_report(run, stand_in=True, figures=True)
     assert code == 0 and output.startswith("## sentiment: match") and "Stand-in data" in output
     assert output.count("| yes |") == 15 and "`objective/score` | not judged | it depends on the labels" in output
-    assert_drawn(tmp_path / "report/sentiment.png", "C0", "C1")
+    assert_plots(figures[0], [-1] * 41)
     code, output = run_report(stand_in_start(tmp_path / "other", ppo__lr=3e-5), stand_in=True)
     assert code == 2 and "other hyperparameters" in output
 

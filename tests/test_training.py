@@ -15,7 +15,7 @@ from toys import (
     EOS,
     LETTERS,
     SCRIPTS,
-    assert_drawn,
+    assert_plots,
     assert_same_stage,
     char_tokenizer,
     curves,
@@ -66,7 +66,7 @@ def test_control_flipped_labels_teach_the_opposite(toy, tmp_path):
 
 
 @pytest.mark.draws
-def test_the_run_folder(toy, tmp_path, capsys):
+def test_the_run_folder(toy, tmp_path, capsys, figures):
     model_dir = toy.train("both", tmp_path)
     output = capsys.readouterr().out
     assert "on 1 process, on " in output and "policy step 3/3" in output and "Samples at step 1" in output
@@ -80,7 +80,9 @@ def test_the_run_folder(toy, tmp_path, capsys):
         )
         assert config["versions"]["torch"].startswith("2.") and config["fingerprints"]["task.query_dataset"]
         assert [line["step"] for line in curves(tmp_path / stage)] == list(range(steps))
-        assert_drawn(tmp_path / stage / "curves.png", "C0")
+        metric = "train/loss" if stage == "reward" else "objective/kl"
+        assert (tmp_path / stage / "curves.png").exists()
+        assert_plots(figures[-1 if stage == "policy" else 0], [line[metric] for line in curves(tmp_path / stage)])
         assert sorted(path.suffix for path in (tmp_path / stage / "checkpoint").iterdir()) == [".json", ".safetensors"]
     assert config["rewards"]["label_dataset"] == str(toy.labels) and config["task"]["truncate_token"] == LETTERS.index(
         "."

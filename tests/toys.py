@@ -5,12 +5,11 @@ import random
 import string
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 import tyro
 from lib.grading.cases import char_tokenizer, write_jsonl
-from matplotlib.colors import to_rgb
-from matplotlib.image import imread
 from safetensors.torch import load_file
 
 from lm_human_preference_details import runs
@@ -148,12 +147,13 @@ def assert_same_stage(one, other, exact=False):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0 if exact else 1e-4)
 
 
-def assert_drawn(path, *colours):
-    """The picture has lines or marks in each of these colours, and is mostly paper."""
-    pixels = imread(path)[..., :3]
-    assert 0.01 < (pixels.min(2) < 0.99).mean() < 0.5
-    for colour in colours:
-        assert (abs(pixels - to_rgb(colour)).max(2) < 0.02).sum() > 30, f"nothing is drawn in {colour}"
+def plotted(figure):
+    """The heights of the points of each line of a figure."""
+    return [np.ma.filled(np.ma.asarray(line.get_ydata(), float), np.nan) for axes in figure.axes for line in axes.lines]
+
+
+def assert_plots(figure, values):
+    assert any(len(line) == len(values) and np.allclose(line, values, atol=1e-3) for line in plotted(figure))
 
 
 def snapshot(folder):

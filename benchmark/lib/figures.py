@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-__all__ = ["FigureArgs", "measure_and_draw"]
-
 ROOT = Path(__file__).parents[2]
 
 

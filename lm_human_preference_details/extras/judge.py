@@ -77,7 +77,7 @@ class Judge:
         """The tokens of a label, as one of our reward models was trained on them."""
         form = self.format
         if form.is_original:
-            whole_query, whole_sample = data.encode(self.tokenizer, [query, sample])
+            whole_query, whole_sample = data.encode(self.tokenizer, [str(form.checked(query)), sample])
             row = whole_query[: form.query_length] + whole_sample[: form.response_length]
             is_cut = len(row) < len(whole_query + whole_sample)
         else:
@@ -150,7 +150,9 @@ def read_samples(args: Args) -> tuple[list[Candidates], list[RawLabel]]:
     labels = data.read_labels(args.samples, args.rename_fields)
     records = read_records(args.samples, lambda names: bool(layouts_of(names)), args.rename_fields)
     both = zip(labels, records, strict=True)
-    return [Candidates(as_text([x.query])[0], as_text(x.samples), record.fields) for x, record in both], labels
+    tokenizer = None if args.rewards.function else models.load_tokenizer(reward_model_in(args.classifier))
+    texts = [(as_text([label.query, *label.samples], tokenizer), record.fields) for label, record in both]
+    return [Candidates(query, samples, fields) for (query, *samples), fields in texts], labels
 
 
 def summarise(scores: torch.Tensor, good_class: str | None) -> dict[str, float]:

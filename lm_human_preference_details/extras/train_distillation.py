@@ -80,6 +80,8 @@ class Args:
     """the W&B project"""
     wandb_entity: Free[str | None] = None
     """the W&B team or user"""
+    accept_edits: Free[bool] = False
+    """continue a run although its code has been edited, and record that"""
 
 
 def default_args(given: Args) -> Args:

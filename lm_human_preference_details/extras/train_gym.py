@@ -103,6 +103,8 @@ class Args:
     """the W&B project"""
     wandb_entity: Free[str | None] = None
     """the W&B team or user"""
+    accept_edits: Free[bool] = False
+    """continue a run although its code has been edited, and record that"""
 
 
 ATARI: dict[str, Any] = {"num_labels": 500, "num_rounds": 5, "predictor_batch_size": 4, "predictor_lr": 1e-3}

@@ -53,6 +53,8 @@ class Args:
     """test on this share of the texts, from the end of the data, 2,000 at most"""
     save_interval: Free[Count | None] = 100
     """steps between checkpoints"""
+    accept_edits: Free[bool] = False
+    """continue a run although its code has been edited, and record that"""
     exp_name: Free[str | None] = None
     """the experiment's name in W&B; None: this script's"""
     track: Free[bool] = False

@@ -125,6 +125,8 @@ def write_reward_model(
         tokenizer.add_special_tokens({"pad_token": "<|reward_padding|>"})
         tokenizer.padding_side = "right"
         tokenizer.split_special_tokens = not entries.get("text_format", {}).get("special_tokens")
+        # The library saves only those settings that the tokenizer was made with.
+        tokenizer.init_kwargs.update(padding_side="right", split_special_tokens=tokenizer.split_special_tokens)
         if len(tokenizer) > config.vocab_size:
             classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             classifier.get_input_embeddings().weight[tokenizer.pad_token_id] = 0

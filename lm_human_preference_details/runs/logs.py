@@ -44,7 +44,7 @@ def end_of_steps(path: Path, steps: int) -> tuple[int, int]:
 
 class Logs:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.next_plot = folder, time.monotonic() + 10
+        self.folder, self.next_plot = folder, time.monotonic() + SECONDS_BETWEEN_PLOTS
         self.tracker: Tracker | None = None
 
     def paths(self) -> list[Path]:

@@ -17,8 +17,6 @@ from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.runs.files import atomic
 
-__all__ = ["BASE", "PACKAGE", "Arm", "choose_arms", "read_variant"]
-
 BASE = "base"
 PACKAGE = Path(lm_human_preference_details.__file__).parent
 TRAINERS = ("train_reward_accelerate.py", "train_policy_accelerate.py")

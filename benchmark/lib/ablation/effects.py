@@ -13,8 +13,6 @@ from lib.ablation.arms import BASE
 from lib.ablation.measure import Results
 from lib.ablation.mistakes import MISTAKES
 
-__all__ = ["describe", "draw", "judged", "table"]
-
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 COLOURS = {BETTER: "C2", WORSE: "C3", UNCLEAR: "C0"}
 MOST_SEEDS = 200

@@ -22,8 +22,6 @@ from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.options import changed
 from lm_human_preference_details.runs.files import read_json, write_json
 
-__all__ = ["Results", "Yardstick", "measure"]
-
 Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
 
 

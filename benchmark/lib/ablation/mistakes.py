@@ -3,8 +3,6 @@
 ablate.py measures what each one costs. tests/test_details_matter.py shows that the detail's own test catches it.
 """
 
-__all__ = ["MISTAKES", "with_mistake"]
-
 # detail: (the mistake, (our code, the code in its place), ...)
 MISTAKES: dict[int, tuple[str, *tuple[tuple[str, str], ...]]] = {
     1: (

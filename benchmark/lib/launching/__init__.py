@@ -9,8 +9,6 @@ import socket
 import sys
 from pathlib import Path
 
-__all__ = ["CHECKOUT", "environment", "launcher", "split_flags"]
-
 CHECKOUT = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(CHECKOUT))
 

@@ -15,8 +15,6 @@ from tqdm import tqdm
 
 from lib.launching import CHECKOUT, environment, launcher
 
-__all__ = ["CORES", "Job", "run_jobs"]
-
 CORES = min(os.cpu_count() or 1, 8)
 # Importing these takes a quarter as long as a run of the mini task, so every process is forked from one that has.
 LIBRARIES = ["accelerate", "datasets", "matplotlib.figure", "scipy.stats", "transformers.models.gpt2.modeling_gpt2"]

@@ -16,8 +16,6 @@ import datasets
 
 from lm_human_preference_details.messages import UserError
 
-__all__ = ["import_script", "scratch_folder"]
-
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:

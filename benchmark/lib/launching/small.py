@@ -14,8 +14,6 @@ from lm_human_preference_details.data.sources import PACKAGE, bundled
 from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.options import flatten
 
-__all__ = ["SmallScripts", "digest", "split_off", "stage_flags", "with_preset"]
-
 OURS = {"reward": train_reward, "policy": train_policy}
 
 

@@ -9,8 +9,6 @@ from matplotlib.figure import Figure
 from lib.ablation.effects import describe
 from lib.optimum.task import Task
 
-__all__ = ["FULL", "Results", "draw", "falls_short", "table", "verdict"]
-
 Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
 FULL = "full"  # the full script as it is, against which the other arms are judged
 SHORT = 2  # an arm falls short if it leaves this many times as much of the distance

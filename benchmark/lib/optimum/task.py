@@ -14,8 +14,6 @@ from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadMo
 
 from lib.grading.cases import char_tokenizer, write_jsonl
 
-__all__ = ["RESPONSES", "TEMPERATURE", "R", "Task", "V", "chosen", "kl"]
-
 LETTERS, END = "abcdef.", "$"
 V, R, TEMPERATURE, PENALTY = 8, 4, 0.7, -1.0
 STOP, EOS = LETTERS.index("."), V - 1

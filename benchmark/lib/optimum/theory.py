@@ -8,8 +8,6 @@ from torch import Tensor
 
 from lib.optimum.task import TEMPERATURE, R, Task, V, kl
 
-__all__ = ["PREDICTIONS", "TOP_K"]
-
 TOP_K = 4
 
 

@@ -18,8 +18,6 @@ from transformers import GPT2LMHeadModel
 from lib.ablation.arms import PACKAGE
 from lib.optimum.task import Task
 
-__all__ = ["settings", "train", "trainer_in"]
-
 BATCH, EPOCHS, MINIBATCHES, SHARDS, POINTS = 128, 2, 2, 2, 15
 
 

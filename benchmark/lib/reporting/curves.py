@@ -13,8 +13,6 @@ from lm_human_preference_details.messages import UserError
 from lm_human_preference_details.options import flatten
 from lm_human_preference_details.runs.config import read_config
 
-__all__ = ["REFERENCE", "REWARD_LOSS", "Band", "Logged", "baseline_bands", "find_runs", "published_bands", "smooth"]
-
 REFERENCE = Path(__file__).parents[2] / "reference"
 REFERENCE_SEEDS = 10
 REWARD_LOSS = "train_reward/minibatch/loss"  # the reference's name for the reward stage's `loss`

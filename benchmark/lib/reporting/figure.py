@@ -11,8 +11,6 @@ from lib.reporting import start
 from lib.reporting.curves import Band, Logged, smooth
 from lib.reporting.verdict import NOT_LOGGED, Verdict
 
-__all__ = ["Comparison", "draw"]
-
 PANELS = {
     "objective/score": "score",
     "objective/kl": "KL",

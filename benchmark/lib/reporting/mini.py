@@ -13,8 +13,6 @@ from scipy.stats import t as student
 from lib.reporting.curves import REFERENCE, Band, smooth
 from lib.reporting.verdict import NOT_LOGGED, Phase, Verdict
 
-__all__ = ["bands", "judge", "openai_curves"]
-
 PHASES = (0, 0.1, 0.4, 1)  # their edges, as shares of a stage
 FALSE_ALARMS = 0.04  # of a whole report, at most, if seeds vary normally
 FLOOR = 0.01  # of a curve's range: smaller differences never count

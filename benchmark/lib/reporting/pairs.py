@@ -8,8 +8,6 @@ import numpy as np
 from lib.reporting.curves import REWARD_LOSS, Logged
 from lib.reporting.verdict import Verdict
 
-__all__ = ["Pair", "pair_up", "with_pairs"]
-
 ROUNDING = 1e-4  # of a number, or of 1 if it is smaller: what OpenAI's recordings allow a statistic
 JUMPY = ("elapsed/", "eval/", "clipfrac", "var_explained", REWARD_LOSS)  # rounding can move these further
 FINGERPRINT = ("objective/entropy", "objective/score")  # if these agree, so do the episodes and their scores

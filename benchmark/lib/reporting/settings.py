@@ -12,8 +12,6 @@ from lm_human_preference_details.messages import flag
 from lm_human_preference_details.options import FREE, flatten, marks_of
 from lm_human_preference_details.runs.discovery import PRESET_LABELS
 
-__all__ = ["OWN_TASK", "differences", "differences_from_preset", "task_of"]
-
 OWN_TASK = "own task"
 LABELS = PRESET_LABELS | {task: f"{task}/labels.jsonl" for task in ("mini", "demo")}
 TOKEN_IDS = {".": 13, "\n": 198}  # in GPT-2, and the first in the mini task's model too

@@ -7,8 +7,6 @@ import numpy as np
 from lib.reporting.curves import Band, published_bands
 from lib.reporting.verdict import Verdict
 
-__all__ = ["METRICS", "Point", "points_of", "table", "with_start"]
-
 METRICS = ("objective/kl", "objective/entropy", "ppo/policy/approxkl", "ppo/loss/policy", "ppo/loss/value")
 UPDATES = (10, 20, 30)
 MARGIN = 0.25  # of the four means' average, on both sides of their range

@@ -9,8 +9,6 @@ from scipy.stats import t as student
 
 from lib.reporting.curves import Band
 
-__all__ = ["MAIN", "NOT_LOGGED", "TOO_WIDE", "Phase", "Verdict", "judge", "judge_metric"]
-
 PHASES = (0, 0.025, 0.1, 0.4, 1)  # their edges, as shares of a whole run
 MAIN = ("objective/score", "objective/kl", "objective/kl_coef")
 TOO_SPIKY = ("ppo/val/clipfrac", "ppo/val/var_explained")  # single seeds are far from normal: shown, not judged

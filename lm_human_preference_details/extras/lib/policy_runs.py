@@ -15,9 +15,10 @@ from accelerate import Accelerator
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from lm_human_preference_details import data, models
+from lm_human_preference_details import data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.messages import UserError, first_line, say
+from lm_human_preference_details.options import flatten
 from lm_human_preference_details.runs.config import read_config
 
 Episode = tuple[str, str, float, float]  # query, response, score, the response's log-probability
@@ -73,8 +74,8 @@ class PolicyRun:
         if min(len(self.episodes), len(self.held_out)) < at_least:
             raise UserError(f"{folder} has {counts}; both must reach --history-length, {at_least}.")
         say(f"{folder}: {counts}")
-        if self.function and not self.scores_as_recorded(episodes[:16]):  # code has no fingerprint
-            say(f"Warning: the reward function of {folder} no longer gives the scores that the run recorded.")
+        if self.function and not self.scores_as_recorded(episodes[:16]) and not self.is_random(episodes[:16]):
+            raise UserError(f"the reward function of {folder} no longer gives the scores that it recorded. Restore it.")
 
     def read_settings(self, config: dict[str, Any]) -> None:
         """Whatever the evaluation will need is looked for now, before any training."""
@@ -85,20 +86,22 @@ class PolicyRun:
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.dir / 'config.json'} is not that of a PPO run (it lacks {error}).") from None
         self.tokenizer = models.load_tokenizer(self.base_model)
-        self.format = models.load_text_format(self.base_model, self.tokenizer, self.task)
+        stored = {"special_tokens": False} | config.get("text_format", {})
+        self.format = models.load_text_format(self.base_model, self.tokenizer, self.task, stored)
         self.function = models.load_reward_function(function) if function else None
         if not function:  # the run's folder may have moved
             wanted = config["fingerprints"].get("rewards.trained_model")
             if not (found := [place for place in places if place and models.model_fingerprint(place) == wanted]):
                 raise UserError(f"the reward model of {self.dir} is no longer at {places[1]}. Put it back there.")
             self.reward_model = found[0]
+            self.good_class = runs.stored_good_class(flatten(config), models.load_config(self.reward_model))
 
     @cached_property
     def scorer(self) -> Callable[..., Tensor]:
         if self.function:
             inputs: Any = SimpleNamespace(tokenizer=self.tokenizer, reward_function=self.function)
             return partial(ppo.function_scores, inputs, self.accelerator)
-        return ppo.Scorer(self.reward_model, self.tokenizer, 32, self.accelerator)
+        return ppo.Scorer(self.reward_model, self.tokenizer, 32, self.accelerator, good_class=self.good_class)
 
     @cached_property
     def base_lm(self) -> Any:
@@ -121,6 +124,10 @@ class PolicyRun:
         """Half are enough: a response's text does not always give back the tokens that were sampled."""
         queries, responses, scores, _ = map(list, zip(*episodes, strict=True))
         return bool(np.isclose(self.score(queries, responses), scores, atol=1e-3).mean() >= 0.5)
+
+    def is_random(self, episodes: list[Episode]) -> bool:
+        queries, responses, *_ = map(list, zip(*episodes, strict=True))
+        return not np.array_equal(self.score(queries, responses), self.score(queries, responses))
 
     def base_responses(self, queries: list[str]) -> list[str]:
         task, lm = self.task, self.base_lm
