@@ -16,7 +16,7 @@ import numpy as np
 import tyro
 from lib.reporting import curves, mini, settings, start
 from lib.reporting.curves import Band, Logged
-from lib.reporting.figure import Comparison, draw
+from lib.reporting.figure import PANELS, Comparison, draw
 from lib.reporting.pairs import Pair, pair_up, with_pairs
 from lib.reporting.verdict import MAIN, NOT_LOGGED, TOO_WIDE, Verdict, judge
 
@@ -86,7 +86,7 @@ def against_mini(group: list[Logged]) -> Comparison:
     for verdict in verdicts:
         if verdict.outcome == "match" and not is_finished:
             verdict.outcome, verdict.reason = "not judged", "a run has not finished"
-    return Comparison(group, OPENAI, mini.bands(), verdicts)
+    return Comparison(group, OPENAI, mini.bands(PANELS), verdicts)
 
 
 def against_published(task: str, group: list[Logged], stand_in: bool) -> Comparison:

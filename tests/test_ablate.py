@@ -49,7 +49,7 @@ def test_copies_run_with_their_own_flags_and_one_that_crashes_holds_up_no_other(
     printed, results = capsys.readouterr().out, results_in("out")
     assert "name 'endde' is not defined" in printed and "SyntaxError" in printed
     assert set(results) == {BASE, "same", "idle", "early"} and results["idle"]["kl"] == pytest.approx([0], abs=1e-4)
-    assert results["same"]["score"] == results[BASE]["score"] != results["early"]["score"]
+    assert results["same"]["kl"] == results[BASE]["kl"] != results["early"]["kl"]
     assert_plots(figures[0], results["early"]["score"])
 
     untouched = snapshot("out/idle")

@@ -69,7 +69,7 @@ def test_the_report_opens_with_its_verdict_and_its_figure(figures):
     assert write_run("run", without=["ppo/loss/value"]) == 0
     verdict, figure, table, *_ = Path("report/report.md").read_text().split("\n\n")
     assert "mini: match" in verdict and "(mini.png)" in figure and "`ppo/loss/value` | not logged" in table
-    band = mini.bands()["objective/kl"]
+    band = mini.bands(["objective/kl"])["objective/kl"]
     assert_plots(figures[0], band.mean)
     assert_plots(figures[0], smooth(mini.openai_curves()["objective/kl"][0], band))
 

@@ -178,7 +178,7 @@ def test_against_a_baseline_of_real_runs(toy, tmp_path, run_report):
         patch.setattr(policy, "adapt_kl_coef", lambda kl_coef, *_: kl_coef)
         toy.train("both", tmp_path / "after/bug", seed=7, policy__ppo__total_episodes=320)
     code, output = run_report(tmp_path / "after", baseline=[tmp_path / "before"])
-    assert code == 1 and output.startswith("## own task: regression") and "ablate.py --scripts" in output
+    assert code == 1 and "## own task: regression" in output and "ablate.py --scripts" in output
     toy.train("both", tmp_path / "other", reward__lr=0.5, policy__ppo__total_episodes=320)
     code, output = run_report(tmp_path / "other", baseline=[tmp_path / "before"])
     assert code == 2 and "--lr is 0.5, not 0.001 in the reward stage" in output

@@ -3,6 +3,7 @@
 import csv
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -116,12 +117,17 @@ def smooth(values: np.ndarray, band: Band) -> np.ndarray:
     if band.published and band.total_steps > 300:
         half = (25 if band.total_steps < 10_000 else 100) * len(grid) // band.total_steps
         dense = np.where(grid > 301, centred_mean(dense, half), dense)
-    return dense[np.abs(grid - band.steps[:, None]).argmin(1)]
+    nearest = np.interp(band.steps, grid, np.arange(len(grid))).round()
+    return dense[nearest.astype(int)]
+
+
+@cache
+def published_rows(file: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((REFERENCE / file).read_text().splitlines()))
 
 
 def published_bands(task: str, policy_steps: int, reward_steps: int, file: str = "openai_124m.csv") -> dict[str, Band]:
-    with (REFERENCE / file).open() as table:
-        rows = [row for row in csv.DictReader(table) if row["task"] == task]
+    rows = [row for row in published_rows(file) if row["task"] == task]
     bands = {}
     for metric in dict.fromkeys(row["metric"] for row in rows):
         own = [

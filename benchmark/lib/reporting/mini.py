@@ -4,14 +4,14 @@ import csv
 import gzip
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
-from scipy.stats import t as student
 
 from lib.reporting.curves import REFERENCE, Band, smooth
-from lib.reporting.verdict import NOT_LOGGED, Phase, Verdict
+from lib.reporting.verdict import NOT_LOGGED, Phase, Verdict, t_limit
 
 PHASES = (0, 0.1, 0.4, 1)  # their edges, as shares of a stage
 FALSE_ALARMS = 0.04  # of a whole report, at most, if seeds vary normally
@@ -30,10 +30,11 @@ def openai_curves() -> dict[str, np.ndarray]:
     return {metric: np.array(list(seeds.values())) for metric, seeds in values.items()}
 
 
-def bands() -> dict[str, Band]:
+def bands(metrics: Iterable[str]) -> dict[str, Band]:
     """These are only drawn. The rule reads the curves as they were logged."""
     found = {}
-    for metric, seeds in openai_curves().items():
+    for metric in metrics:
+        seeds = openai_curves()[metric]
         steps = np.arange(seeds.shape[1])
         band = Band(steps, steps, None, len(seeds), len(steps), published=False, window=0.06)
         smoothed = np.array([smooth(curve, band) for curve in seeds])
@@ -56,7 +57,7 @@ def judge_metric(metric: str, theirs: np.ndarray, ours: list[np.ndarray], alpha:
     if not ours:
         return Verdict(metric, NOT_LOGGED, "")
     floor = FLOOR * np.ptp(theirs.mean(0)) or 1e-4  # the value's clip fraction is always 0
-    t = student.isf(alpha / 2, len(theirs) - 1)
+    t = t_limit(alpha, len(theirs) - 1)
     phases = []
     for start, end in pairwise(round(edge * theirs.shape[1]) for edge in PHASES):
         their_means = theirs[:, start:end].mean(1)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -44,6 +45,12 @@ class Phase:
     def __str__(self) -> str:
         span = f"steps {self.steps[0]:.0f}-{self.steps[-1]:.0f}"
         return f"{span}: {self.actual:.3g}, expected {self.expected:.3g} +- {self.allowed:.2g}"
+
+
+@cache
+def t_limit(alpha: float, freedom: int) -> float:
+    """Student's t lies beyond this, on one side or the other, with probability `alpha`."""
+    return float(student.isf(alpha / 2, freedom))
 
 
 def judge(
@@ -104,14 +111,14 @@ def compare_phase(
         allowed += TIMING_ERROR * abs(np.gradient(band.mean, band.steps)[points]).mean()
     if theirs is not None and seeds > 1:
         expected, differences = theirs[entered][:, points].mean(), (ours - theirs[entered])[:, points].mean(1)
-        allowed += student.isf(alpha / 2, seeds - 1) * differences.std(ddof=1) / math.sqrt(seeds)
+        allowed += t_limit(alpha, seeds - 1) * differences.std(ddof=1) / math.sqrt(seeds)
     elif band.std is not None:
         # The spread at single steps: that of a mean over steps can only be smaller, however they are correlated.
         variance, freedom = (band.std[points] ** 2).mean(), band.seeds - 1
         if band.seeds < 5:  # too few to know the spread by themselves
             variance = (freedom * variance + seeds * ours[:, points].var(0).mean()) / (freedom + seeds - 1)
             freedom += seeds - 1
-        allowed += student.isf(alpha / 2, freedom) * math.sqrt(variance * (1 / seeds + 1 / band.seeds))
+        allowed += t_limit(alpha, freedom) * math.sqrt(variance * (1 / seeds + 1 / band.seeds))
     return Phase(band.steps[points], actual, expected, allowed)
 
 
