@@ -117,7 +117,8 @@ def full_jobs(arms: list[Arm], args: Runs, flags: list[str]) -> list[Job]:
 def small_jobs(arms: list[Arm], scripts: dict[str, SmallScripts], args: Runs, flags: list[str]) -> list[Job]:
     """A flag that only some copies have goes to those alone."""
     further = set().union(*(each.own_options for each in scripts.values()))
-    base, jobs = {}, []
+    base: dict[int, Job] = {}
+    jobs = []
     for arm in arms:
         own = scripts.get(arm.name, SmallScripts())
         _, kept = split_off([*flags, *arm.flags], {"policy.eval_dataset", *further - own.own_options})

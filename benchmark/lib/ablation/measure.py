@@ -20,6 +20,7 @@ from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.options import changed
+from lm_human_preference_details.runs.config import code_hash
 from lm_human_preference_details.runs.files import read_json, write_json
 
 Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
@@ -67,7 +68,7 @@ def measure(
     """The first arm is the base, whose reward model gives every score. A run keeps its figures, in measured.json."""
     results: Results = {arm.name: {} for arm in arms}
     key = f"{count} episodes of {options.policy.eval_dataset}, true reward {true_reward}"
-    key += f" {runs.code_hash(models.load_reward_function(true_reward))}" if is_function(true_reward) else ""
+    key += f" {code_hash(models.load_reward_function(true_reward))}" if is_function(true_reward) else ""
     for seed in tqdm(seeds, "measuring", unit="seed"):
         yardstick: Any = cache(partial(Yardstick, options, seed, arms[0].run(seed) / "reward/model", true_reward))
         for arm in arms:
