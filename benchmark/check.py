@@ -2,8 +2,9 @@
 
     python benchmark/check.py my_train_policy.py
 
-It tries each function alone, so that one fault does not hide the next, and then replays the whole `train` against
-numbers recorded from OpenAI's code. It needs no download. Exits 0 if all is right, and 1 otherwise.
+It tries each function alone, so that one fault does not hide the next, and an exercise's first on a tiny input. Then it
+replays the whole `train` against numbers recorded from OpenAI's code, on one process and with the recordings' settings.
+It needs no download. Exits 0 if all is right, and 1 otherwise.
 """
 
 import io
@@ -17,7 +18,7 @@ import transformers
 import tyro
 from lib.grading.cases import RECORDINGS, Case, prepare
 from lib.grading.functions import RIGHT, UNWRITTEN, WRONG, Grader, describe, first_other_input
-from lib.grading.hints import HINTS
+from lib.grading.hints import HINTS, number_of
 from lib.grading.replay import Replay
 from lib.launching.scripts import import_script, scratch_folder
 
@@ -72,6 +73,7 @@ def grade(file: Path) -> dict[str, tuple[str, str]]:
     if hasattr(copy, "preset_args") or not {"ppo", "labels"} & set(vars(copy.Args())):
         raise UserError(f"{file} is no copy of train_reward.py or train_policy.py, the two that can be graded.")
     grader = Grader(train_policy if hasattr(copy.Args(), "ppo") else train_reward, copy)
+    grader.try_examples()
     with scratch_folder() as scratch:
         cases = {scratch / name: Case(RECORDINGS / name) for name in CASES[grader.shipped]}
         for folder, case in cases.items():
@@ -85,16 +87,25 @@ def grade(file: Path) -> dict[str, tuple[str, str]]:
     return grader.marks | {"train": (RIGHT, f"every number of {', '.join(CASES[grader.shipped])} is OpenAI's")}
 
 
+def next_step(marks: dict[str, tuple[str, str]]) -> str:
+    """Name the first exercise that is wrong or missing, or else the first other function; empty if there is none."""
+    failed = [name for name, (mark, _) in marks.items() if mark in (WRONG, UNWRITTEN)]
+    for name in HINTS:
+        if name in failed:
+            return f"start with exercise {number_of(name)}, {name}, which is {marks[name][0]}"
+    return f"start with {failed[0]}" if failed else ""
+
+
 def main(args: Args) -> int:
     transformers.logging.set_verbosity_error()
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # the trainers' progress
         marks = grade(args.file)
     for name, (mark, remark) in marks.items():
-        exercise = f"(exercise {list(HINTS).index(name) + 1})" if name in HINTS else ""
+        exercise = f"(exercise {number_of(name)})" if name in HINTS else ""
         print(f"{name:22}{exercise:15}{mark}{': ' if remark else ''}{remark}".rstrip())
-    failed = [name for name, (mark, _) in marks.items() if mark in (WRONG, UNWRITTEN)]
-    print(f"\n{args.file}: {f'start with {failed[0]}' if failed else 'it computes what the original does'}.")
-    return 1 if failed else 0
+    advice = next_step(marks)
+    print(f"\n{args.file}: {advice or 'it computes what the original does'}.")
+    return 1 if advice else 0
 
 
 if __name__ == "__main__":

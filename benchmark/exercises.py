@@ -7,18 +7,20 @@ docs/exercises.md has the way through them.
 """
 
 import ast
+import shutil
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
-from lib.grading.hints import HINTS
+from lib.grading.hints import HINTS, PASSAGES, number_of
 
 import lm_human_preference_details
 from lm_human_preference_details.messages import UserError, plain_errors
 
 PACKAGE = Path(lm_human_preference_details.__file__).parent
 SCRIPTS = ("train_reward.py", "train_policy.py", "train_both.py")
+TASKS = ("demo", "mini")  # the scripts find these folders beside themselves
 
 
 @dataclass
@@ -41,21 +43,24 @@ def blanked(source: str) -> str:
     lines = source.splitlines()
     for name, function in reversed(functions_of(source).items()):
         if name in HINTS:
-            docstring, number = function.body[0], list(HINTS).index(name) + 1
+            docstring = function.body[0]
             indent = " " * docstring.col_offset
-            hint = textwrap.wrap(f"Exercise {number}. {' '.join(HINTS[name].split())}", 116 - len(indent))
+            text = f"Exercise {number_of(name)}. {HINTS[name]} See {PASSAGES[name]} in docs/details.md."
+            hint = textwrap.wrap(" ".join(text.split()), 98 - len(indent))
             gap = [*(f"{indent}# {line}" for line in hint), f"{indent}raise NotImplementedError"]
             lines[docstring.end_lineno : function.end_lineno] = gap
     return "\n".join(lines) + "\n"
 
 
 def main(args: Args) -> None:
-    if existing := [path for name in SCRIPTS if (path := args.folder / name).exists()]:
+    if existing := [path for name in SCRIPTS + TASKS if (path := args.folder / name).exists()]:
         raise UserError(f"{existing[0]} exists already, and nothing is overwritten. Give another folder.")
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
         for name in SCRIPTS:
             (args.folder / name).write_text(blanked((PACKAGE / name).read_text()))
+        for name in TASKS:
+            shutil.copytree(PACKAGE / name, args.folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     except OSError as error:
         raise UserError(f"could not write to {args.folder} ({error}).") from None
     print(f"Wrote {len(HINTS)} exercises. To grade them: python benchmark/check.py {args.folder / SCRIPTS[0]}")

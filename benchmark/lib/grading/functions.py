@@ -1,12 +1,13 @@
-"""A copy's functions, each tried alone on what the shipped script gives that function in a replay."""
+"""A copy's functions, each tried alone: on a tiny input, and on what the shipped script gives it in a replay."""
 
 import inspect
 import re
+import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -15,10 +16,12 @@ import torch
 from torch import nn
 
 from lib.grading.cases import Mismatch
-from lib.grading.outcomes import cloned, compare_outcomes, numbers_in, outcome
+from lib.grading.examples import Example, make_examples
+from lib.grading.hints import PASSAGES
+from lib.grading.outcomes import cloned, compare_in_full, compare_outcomes, numbers_in, outcome
 from lib.grading.replay import Replay
 
-__all__ = ["RIGHT", "UNWRITTEN", "WRONG", "Grader", "describe", "details_of", "find", "first_other_input"]
+__all__ = ["RIGHT", "UNWRITTEN", "WRONG", "Grader", "describe", "first_other_input"]
 
 RIGHT, WRONG, UNWRITTEN, UNTRIED = "right", "wrong", "not yet written", "left to the replay"
 # In the algorithm's order, with names for what each returns. A trainer has those that it needs.
@@ -63,9 +66,11 @@ def swapped(script: ModuleType, name: str, function: Any) -> Any:
     return patch.object(find(script, owner) if owner else script, attribute, function)
 
 
-def details_of(function: Any) -> str:
-    numbers = re.findall(r"# Detail (\d+):", inspect.getsource(function))
-    return f"The details that act here, in docs/details.md: {', '.join(numbers)}." if numbers else ""
+def reading_for(function: Any) -> str:
+    """An exercise's passage, or else the details that the function's comments name."""
+    details = re.findall(r"# (Detail \d+):", inspect.getsource(function))
+    passage = PASSAGES.get(function.__qualname__) or ", ".join(details).lower()
+    return f"Read {passage} in docs/details.md." if passage else ""
 
 
 def describe(error: BaseException, script: ModuleType) -> str:
@@ -73,6 +78,11 @@ def describe(error: BaseException, script: ModuleType) -> str:
         return str(error)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script.__file__]
     return f"{f'line {lines[-1]}' if lines else 'it'} raised {type(error).__name__}: {error}"
+
+
+def attempt_example(name: str, example: Example, script: ModuleType) -> dict[str, Any]:
+    args = cloned(list(example.arguments.values()), into=script)
+    return outcome(name, find(script, name), args, {}, FUNCTIONS[name])
 
 
 class Grader:
@@ -89,6 +99,12 @@ class Grader:
 
     def marked(self, *marks: str) -> list[str]:
         return [name for name, (mark, _) in self.marks.items() if mark in marks]
+
+    def try_examples(self) -> None:
+        examples = make_examples()
+        for name in self.marked(RIGHT):
+            if example := examples.get(name):
+                self.grade(name, partial(attempt_example, name, example), example)
 
     @contextmanager
     def grading(self, replay: Replay) -> Iterator[None]:
@@ -127,20 +143,29 @@ class Grader:
         found = outcome(name, find(script, name), args, options, FUNCTIONS[name])
         return found | {f"the probabilities of draw {n}": x for n, x in enumerate(self.replay.distributions)}
 
-    def grade(self, name: str, attempt: Callable[[ModuleType], dict[str, Any]]) -> None:
+    def grade(self, name: str, attempt: Callable[[ModuleType], dict[str, Any]], example: Example | None = None) -> None:
         """First with our versions of all that it calls; then with its own, in case the two were changed together."""
         expected, errors = attempt(self.shipped), []
+        compare = compare_in_full if example else compare_outcomes
         for replaced in (self.marked(RIGHT, WRONG, UNWRITTEN), self.marked(WRONG, UNWRITTEN)):
             try:
                 with self.with_ours([other for other in replaced if other != name and "__init__" not in other]):
-                    return compare_outcomes(attempt(self.copy), expected)
+                    return compare(attempt(self.copy), expected)
             except (Exception, SystemExit) as error:
                 errors.append(error)
         if isinstance(errors[0], NotImplementedError):
             self.marks[name] = UNWRITTEN, ""
         else:
-            self.marks[name] = WRONG, f"{describe(errors[0], self.copy).rstrip('.')}. {details_of(self.ours[name])}"
+            self.marks[name] = WRONG, self.remark(name, errors[0], example)
             self.misfits |= {name} if isinstance(errors[-1], AttributeError | TypeError) else set()
+
+    def remark(self, name: str, error: BaseException, example: Example | None) -> str:
+        problem = describe(error, self.copy).rstrip(".")
+        reading = reading_for(self.ours[name])
+        if example is None:
+            return f"{problem}. {reading}"
+        lines = [*(f"    {line}" for line in example.lines()), problem, reading]
+        return "given\n" + textwrap.indent("\n".join(lines), "    ")
 
     @contextmanager
     def with_ours(self, names: Collection[str]) -> Iterator[None]:
@@ -191,5 +216,5 @@ def first_other_input(grader: Grader, ours: Replay, theirs: Replay) -> str:
             try:
                 compare_outcomes(given, expected.pop(index)[1])
             except Mismatch as error:
-                return f"`train` gives {name} another {error}. {details_of(grader.shipped.train)}"
+                return f"`train` gives {name} another {error}. {reading_for(grader.shipped.train)}"
     return ""

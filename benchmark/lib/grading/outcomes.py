@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lib.grading.cases import Mismatch, compare
+from lib.grading.examples import shown
 
-__all__ = ["cloned", "compare_outcomes", "numbers_in", "outcome"]
+__all__ = ["cloned", "compare_in_full", "compare_outcomes", "numbers_in", "outcome"]
 
 
 def parameters_of(thing: Any) -> dict[str, nn.Parameter]:
@@ -106,3 +107,14 @@ def compare_outcomes(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> 
         size = wanted.double().abs().max().item() if wanted.numel() and wanted.is_floating_point() else 0
         share = 0.6 if name.startswith("the size of") else 1e-4  # a random head has a random size
         compare(name, actual[name], wanted, 1e-5 + share * size)
+
+
+def compare_in_full(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    """For a tiny input, where the message has room for both answers."""
+    for name, wanted in expected.items():
+        try:
+            compare_outcomes(actual, {name: wanted})
+        except Mismatch:
+            if name not in actual:
+                raise
+            raise Mismatch(f"{name}:\n    right: {shown(wanted)}\n    yours: {shown(actual[name])}") from None

@@ -69,7 +69,7 @@ class Replay:
         vars(args).update(base_model=str(self.folder / "base"), run_dir=str(self.run_dir))
         vars(args.task).update(task_options(self.case, self.folder))
         if self.is_ppo:
-            adaptive = hparams["rewards"]["adaptive_kl"] or {"target": None, "horizon": 1}
+            adaptive = hparams["rewards"]["adaptive_kl"] or {"target": None}
             vars(args.rewards).update({f"kl_{name}": x for name, x in adaptive.items()})
             vars(args.rewards).update(trained_model=str(self.folder / "reward_model"))
             vars(args.rewards).update(kl_coef=hparams["rewards"]["kl_coef"])
