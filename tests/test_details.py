@@ -1,4 +1,4 @@
-"""One small fact for each numbered detail. test_details_matter.py shows that each fails without its detail."""
+"""One fact of the full scripts for each numbered detail. test_details_matter.py shows that it fails without it."""
 
 import math
 from dataclasses import replace
