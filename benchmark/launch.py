@@ -20,7 +20,8 @@ from pathlib import Path
 
 import report
 import tyro
-from lib.launching import CHECKOUT, environment, launcher, split_flags
+from lib import CHECKOUT
+from lib.launching import environment, launcher, split_flags
 from lib.launching.jobs import CORES, Job, run_jobs
 from lib.launching.small import SmallScripts, digest, with_preset
 
@@ -163,7 +164,9 @@ def run_in_turn(args: Args, commands: list[list[str]]) -> int:
             raise UserError(
                 f"the run with {' '.join(command[1:3])} did not finish. The same command continues from there."
             )
-    return run(report_command(args), args.dry_run)
+    if args.dry_run:
+        return run(report_command(args), dry_run=True)
+    return report.main(report.Args([folder for _, _, folder in folders(args)], args.output / "report", args.baseline))
 
 
 def submit(args: Args, commands: list[list[str]]) -> int:

@@ -299,9 +299,9 @@ def collect_rollout(policy: Policy, ref_policy: Policy, contexts: Tensor, args: 
 
 
 def truncate_responses(responses: Tensor, token: int, after: int) -> tuple[Tensor, Tensor]:
-    """Pad each response after its first `token` at index `after` or later, and say if it has one.
+    """End each response at `token`, looking from index `after` on. What follows becomes PAD.
 
-    (B, R) -> (B, R), (B,)
+    Give the responses (B, R), and whether each has come to such an end (B,).
     """
     # Detail 19: the reward model reads a response only up to a full stop. The KL and the losses
     # still cover all R tokens. See OpenAI's lm_tasks.py:39.
@@ -820,7 +820,7 @@ def train(args: Args) -> Path:
         for rows in minibatches(len(queries), ppo):
             minibatch = rollout.select(rows)
 
-            # 4. Estimate how much each token beat the value's forecast, and the value's target.
+            # 4. Estimate each token's advantage: how far the rewards beat their forecast.
             advantages, returns = advantages_and_returns(rewards[rows], minibatch.values, ppo)
 
             # 5. Compute the loss, and its gradient.

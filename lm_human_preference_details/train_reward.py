@@ -75,7 +75,7 @@ def new_run_dir() -> str:
 
 @dataclass
 class Labels:
-    num_train: int = 4992  # This many labels, from the top of the file, train. The next ones test.
+    num_train: int = 4992  # Learn from this many labels of the file, and hold out the rest.
 
 
 @dataclass
@@ -226,7 +226,7 @@ class RewardModel(nn.Module):
         super().__init__()
         self.transformer = classifier.base_model
         self.head = classifier.score  # This is a linear layer, from D numbers to one.
-        # Detail 9: the head's output starts with the variance of one number of the state.
+        # Detail 9: these small weights keep the head's first outputs on the scale of its inputs.
         # See OpenAI's model.py:248.
         nn.init.normal_(self.head.weight, std=1 / math.sqrt(self.head.in_features + 1))
         # Detail 10: `normalize` sets the gain and the bias, and Adam then trains them too.
@@ -249,7 +249,7 @@ def sample_episodes(
 ) -> list[Tensor]:
     """Give micro-batches (B, Q + R) of episodes: queries, each with the base model's response."""
     task = args.task
-    size = 4 * args.micro_batch_size  # A label is about four rows, so this many fit in memory.
+    size = 4 * args.micro_batch_size  # Each label of a micro-batch fills some four rows.
     episodes = []
     # Detail 12: the number of responses rounds up to whole batches. PPO's truncation and penalty
     # do not apply to them. See OpenAI's train_reward.py:191.
@@ -286,7 +286,7 @@ def label_rewards(model: nn.Module, labels: Tensor) -> Tensor:
 
 def preference_loss(rewards: Tensor, best: Tensor) -> Tensor:
     """Give the paper's equation 1: the best sample should win a softmax. (B, N), (B,) -> (B,)"""
-    # The original's detail 14 is about labels that are numbers, which only the full script reads.
+    # Only train_reward_accelerate.py has detail 14, which concerns ratings in place of choices.
     return nn.functional.cross_entropy(rewards, best, reduction="none")
 
 

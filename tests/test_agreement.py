@@ -40,8 +40,9 @@ def test_the_judge_and_the_reward_stage_report_the_same(toy, tmp_path, capsys, f
     assert set(written) == {"accuracy", "accuracy_low", "accuracy_high", "chance", "longest_wins", "count"}
     assert written["accuracy"] == pytest.approx(curves(tmp_path / "reward")[-1]["test/accuracy"])
     assert (tmp_path / "out/figures.png").exists() and (tmp_path / "reward/calibration.png").exists()
-    for line in plotted(figures[0]):
-        assert_plots(figures[1], line)
+    shares = plotted(figures[0])[-1]  # of the pairs that the higher score wins, in groups of like gaps
+    assert_plots(figures[1], shares)
+    assert 0.5 < shares.mean() < 1
 
 
 def test_the_judge_reads_pairs_and_overwrites_nothing(toy, tmp_path):

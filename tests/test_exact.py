@@ -28,16 +28,14 @@ def test_both_tiers_close_nine_tenths_of_the_distance(figures):
     assert_plots(figures[0], [1 - gap_closed for _, gap_closed, *_ in path])
 
 
-def test_a_flipped_penalty_falls_short():
+def test_a_flipped_penalty_and_another_beta_fall_short():
+    def closed(script, *flags):
+        return gaps("--updates", "40", "--script", script, *flags)[Path(script).stem][0]
+
     Path("flipped.py").write_text(inspect.getsource(small_policy).replace("= -kl_coef *", "= kl_coef *"))
-    assert gaps("--script", "flipped.py")["flipped"][0] < 0.5
-
-
-def test_the_optimum_of_another_beta_is_not_reached():
-    assert (
-        gaps("--script", small_policy.__file__, "--kl-coef", "1", "--", "--rewards.kl-coef=0.4")["train_policy"][0]
-        < 0.5
-    )
+    assert closed(small_policy.__file__) > 0.8
+    assert closed("flipped.py") < 0.5
+    assert closed(small_policy.__file__, "--kl-coef", "1", "--", "--rewards.kl-coef=0.4") < 0.5
 
 
 @pytest.mark.parametrize("chat", [False, True])

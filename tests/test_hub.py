@@ -9,6 +9,7 @@ import sys
 
 import hub
 import pyarrow.parquet
+import pytest
 import rehearsal
 from toys import WORDS, curves, make_labels
 
@@ -60,6 +61,7 @@ def test_hub_data_sets_and_openai_s_labels_load_and_then_load_offline(tmp_path, 
     assert server.requests == ["/descriptiveness/offline_5k.json"]  # OpenAI's address: only for what the mirror lacks
 
 
+@pytest.mark.slow
 def test_the_main_command_through_a_kill_and_an_offline_restart(tmp_path):
     rng = random.Random(0)
     sentences = [" ".join(rng.choices(WORDS, k=rng.randint(2, 9))) + " ." for _ in range(500)]

@@ -82,7 +82,7 @@ def test_the_run_folder(toy, tmp_path, capsys, figures):
         assert [line["step"] for line in curves(tmp_path / stage)] == list(range(steps))
         metric = "train/loss" if stage == "reward" else "objective/kl"
         assert (tmp_path / stage / "curves.png").exists()
-        assert_plots(figures[-1 if stage == "policy" else 0], [line[metric] for line in curves(tmp_path / stage)])
+        assert_plots(figures[-1 if stage == "policy" else -2], [line[metric] for line in curves(tmp_path / stage)])
         assert sorted(path.suffix for path in (tmp_path / stage / "checkpoint").iterdir()) == [".json", ".safetensors"]
     assert config["rewards"]["label_dataset"] == str(toy.labels) and config["task"]["truncate_token"] == LETTERS.index(
         "."

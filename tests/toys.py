@@ -10,6 +10,7 @@ import torch
 import transformers
 import tyro
 from lib.grading.cases import char_tokenizer, write_jsonl
+from matplotlib.patches import StepPatch
 from safetensors.torch import load_file
 
 from lm_human_preference_details import runs
@@ -148,8 +149,10 @@ def assert_same_stage(one, other, exact=False):
 
 
 def plotted(figure):
-    """The heights of the points of each line of a figure."""
-    return [np.ma.filled(np.ma.asarray(line.get_ydata(), float), np.nan) for axes in figure.axes for line in axes.lines]
+    """The heights of the points of each line of a figure, and of the steps of each histogram."""
+    heights = [line.get_ydata() for axes in figure.axes for line in axes.lines]
+    heights += [x.get_data().values for axes in figure.axes for x in axes.patches if isinstance(x, StepPatch)]
+    return [np.ma.filled(np.ma.asarray(each, float), np.nan) for each in heights]
 
 
 def assert_plots(figure, values):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[2]
+from lib import CHECKOUT
 
 
 @dataclass
@@ -20,9 +20,9 @@ class FigureArgs:
 
 
 def measure_and_draw(name: str, args: Any, measure: Callable[[Any], Any], draw: Callable[[Any, Path], None]) -> Any:
-    stored = args.results or ROOT / f"benchmark/results/{name}.json"
+    stored = args.results or CHECKOUT / f"benchmark/results/{name}.json"
     if not args.redraw:
         stored.write_text(json.dumps(measure(args)) + "\n")
     results = json.loads(stored.read_text())
-    draw(results, args.figure or ROOT / f"static/{name}.png")
+    draw(results, args.figure or CHECKOUT / f"static/{name}.png")
     return results

@@ -1,16 +1,11 @@
-"""Helpers of the commands that start trainers.
-
-Importing this puts the checkout that it lies in ahead of any installed copy of the package. Otherwise a second
-checkout would run the first one's trainers, and compare the code with itself.
-"""
+"""Helpers of the commands that start trainers."""
 
 import os
 import socket
 import sys
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[3]
-sys.path.insert(0, str(CHECKOUT))
+from lib import CHECKOUT
 
 
 def environment(code: Path = CHECKOUT) -> dict[str, str]:

@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from lib.launching import CHECKOUT, environment, launcher
+from lib import CHECKOUT
+from lib.launching import environment, launcher
 
 CORES = min(os.cpu_count() or 1, 8)
 # Importing these takes a quarter as long as a run of the mini task, so every process is forked from one that has.
