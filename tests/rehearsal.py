@@ -2,7 +2,7 @@
 
     PYTHONPATH=benchmark python tests/rehearsal.py FOLDER --books FOLDER_OF_NOVELS    # figures: docs/results.md
 
-Only the model is small. test_hub.py runs a short form.
+Only the model is small. test_hub.py has a short form.
 """
 
 import os

@@ -27,6 +27,7 @@ from processes import run_python
 from test_resume import interrupt
 from toys import (
     ROOT,
+    assert_plots,
     assert_same_stage,
     curves,
     make_labels,
@@ -167,7 +168,7 @@ def test_the_documented_openrlbenchmark_command_plots_our_runs(toy, tmp_path):
     assert "has 1 runs" in output and "has 0 runs" not in output and list(tmp_path.rglob("compare.png"))
 
 
-@pytest.mark.parametrize("script", [mock_sentiment, first_update, gym_curves, distillation_curves, atari])
+@pytest.mark.parametrize("script", [mock_sentiment, gym_curves, distillation_curves, atari])
 def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path, figures, monkeypatch):
     script.main(script.Args(redraw=True, figure=tmp_path / "figure.png"))
     stored = (ROOT / f"benchmark/results/{script.__name__}.json").read_text()
@@ -176,6 +177,12 @@ def test_a_figure_is_redrawn_from_its_stored_results(script, tmp_path, figures, 
     script.main(script.Args(redraw=True, results=Path("halved.json"), figure=tmp_path / "figure.png"))
     whole, halved = (np.concatenate(plotted(figure)) for figure in figures)
     assert (tmp_path / "figure.png").exists() and np.isclose(halved, whole / 2)[whole != 0].any()
+
+
+def test_the_first_update_s_histogram_is_the_stored_one(figures):
+    first_update.main(first_update.Args(redraw=True, figure=Path("figure.png")))
+    stored = json.loads((ROOT / "benchmark/results/first_update.json").read_text())
+    assert_plots(figures[0], stored["entropy_histogram"])
 
 
 def test_the_frontier_of_a_normal_reward_is_the_known_one():
