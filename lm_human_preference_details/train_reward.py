@@ -631,7 +631,7 @@ def save_reward_model(
     )
     config.pad_token_id = tokenizer.pad_token_id
     if len(tokenizer) > config.vocab_size:
-        classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        classifier.cpu().resize_token_embeddings(len(tokenizer), mean_resizing=False)
     classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     print(f"The reward model is in {folder}")
