@@ -15,7 +15,7 @@ from transformers import pipeline
 
 from lm_human_preference_details import runs
 from lm_human_preference_details.data.dialogues import messages_of
-from lm_human_preference_details.extras.reading.candidates import read_candidates
+from lm_human_preference_details.extras.lib.candidates import read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 
 

@@ -63,7 +63,7 @@ def one_step(
     policy = ppo.Policy(ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator))
     rows = torch.arange(len(scores), device=scores.device)[:, None]
     rewards = ppo.shape_rewards(scores, rollout, args.rewards.kl_coef)
-    advantages, returns = ppo.estimate_advantages(rewards[rows], rollout.values[rows], args.ppo)
+    advantages, returns = ppo.estimate_advantages(rewards[rows], rollout.values[rows], args.ppo, rollout.mask[rows])
     ppo.backward_loss(policy, rollout[rows], advantages, returns, args, accelerator)
     ppo.adam_step(torch.optim.Adam(policy.parameters(), fused=True), args.ppo.lr, tensorflow_style, accelerator)
     logprobs = torch.zeros_like(rollout.logprobs)

@@ -27,7 +27,7 @@ from lm_human_preference_details import models, runs
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details.data.sources import read_text
 from lm_human_preference_details.extras import judge, sample
-from lm_human_preference_details.extras.reading.candidates import Candidates
+from lm_human_preference_details.extras.lib.candidates import Candidates
 from lm_human_preference_details.messages import UserError, is_main_process, say
 from lm_human_preference_details.runs.agreement import wilson_interval
 

@@ -25,7 +25,7 @@ from lm_human_preference_details import runs
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
 from lm_human_preference_details.extras import judge, sample
-from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
+from lm_human_preference_details.extras.lib.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 
 DIRECT = "true reward"

@@ -649,15 +649,14 @@ def moments(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return total((x - mean) ** 2 * mask) / total(mask), mean
 
 
-def whiten(x: Tensor, keep_mean: bool = False, mask: Tensor | None = None) -> Tensor:
+def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     """(M, S, R) -> (M, S, R)"""
-    mask = torch.ones_like(x) if mask is None else mask
     var, mean = moments(x, mask)
     whitened = (x - mean) * torch.rsqrt(var + 1e-8)
     return (whitened + mean if keep_mean else whitened) * mask
 
 
-def estimate_advantages(rewards: Tensor, values: Tensor, ppo: PPO, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def estimate_advantages(rewards: Tensor, values: Tensor, ppo: PPO, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation: advantages and returns, (M, S, R) like the inputs, which are 0 past an end."""
     if ppo.whiten_rewards:
         # Detail 24: whitened rewards get their mean back. The spread that the value head must fit stays

@@ -14,7 +14,7 @@ from toys import (
 )
 
 from lm_human_preference_details.data.dialogues import messages_of
-from lm_human_preference_details.extras.reading.candidates import read_candidates
+from lm_human_preference_details.extras.lib.candidates import read_candidates
 from lm_human_preference_details.messages import UserError
 
 

@@ -21,7 +21,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.data.dialogues import dialogue, messages_of
 from lm_human_preference_details.extras import judge, sample
-from lm_human_preference_details.extras.reading.candidates import Candidates
+from lm_human_preference_details.extras.lib.candidates import Candidates
 from lm_human_preference_details.messages import UserError
 
 CHAT = (

@@ -185,11 +185,12 @@ def test_22_each_shard_shuffles_its_own_episodes():
 
 def test_23_whitening_stays_within_a_shard():
     two_shards = torch.tensor([[[1.0, 3.0], [10.0, 50.0]]])
-    close(policy.whiten(two_shards), torch.tensor([[[-1.0, 1.0], [-1.0, 1.0]]]))
+    close(policy.whiten(two_shards, torch.ones_like(two_shards)), torch.tensor([[[-1.0, 1.0], [-1.0, 1.0]]]))
 
 
 def test_24_whitened_rewards_keep_their_mean():
-    _, returns = policy.estimate_advantages(torch.tensor([[[1.0, 5.0]]]), torch.zeros(1, 1, 2), policy.PPO(gamma=0))
+    rewards = torch.tensor([[[1.0, 5.0]]])
+    _, returns = policy.estimate_advantages(rewards, 0 * rewards, policy.PPO(gamma=0), rewards > 0)
     close(returns, torch.tensor([[[2.0, 4.0]]]))
 
 

@@ -13,7 +13,7 @@ from toys import PACKAGE, ROOT, both, curves, read_jsonl, write_jsonl
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
-from lm_human_preference_details.extras.reading.candidates import read_candidates
+from lm_human_preference_details.extras.lib.candidates import read_candidates
 
 
 def run_sample(toy, *flags):

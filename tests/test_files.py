@@ -19,8 +19,8 @@ from lm_human_preference_details import data
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.data.dialogues import messages_of
 from lm_human_preference_details.extras import train_sft_accelerate as sft
-from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
-from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
+from lm_human_preference_details.extras.lib.candidates import Candidates, read_candidates
+from lm_human_preference_details.extras.lib.demonstrations import load_demonstrations
 
 CASES = Path(__file__).with_name("cases")
 FRUIT, CHERRY = "Name a red fruit.", "A cherry is red."

@@ -17,7 +17,7 @@ from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import judge, sample
 from lm_human_preference_details.extras import train_dpo_accelerate as dpo
 from lm_human_preference_details.extras import train_sft_accelerate as sft
-from lm_human_preference_details.extras.reading.candidates import read_candidates
+from lm_human_preference_details.extras.lib.candidates import read_candidates
 
 CASES, SMOL = Path(__file__).with_name("cases"), "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUSTOM = {"preset": "custom", "task__query_length": 64, "task__query_dataset": ...}

@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.extras import train_sft_accelerate as sft
-from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
+from lm_human_preference_details.extras.lib.demonstrations import load_demonstrations
 
 FUNCTIONS = """
 import os

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from lm_human_preference_details import data, runs
 from lm_human_preference_details.data.dialogues import messages_of, transcript
 from lm_human_preference_details.extras import train_sft_accelerate as sft
-from lm_human_preference_details.extras.reading.candidates import read_candidates
-from lm_human_preference_details.extras.reading.demonstrations import load_demonstrations
+from lm_human_preference_details.extras.lib.candidates import read_candidates
+from lm_human_preference_details.extras.lib.demonstrations import load_demonstrations
 from lm_human_preference_details.messages import UserError
 
 CASES = Path(__file__).with_name("cases")

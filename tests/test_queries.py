@@ -15,7 +15,7 @@ from toys import CPU, LETTERS, char_tokenizer, make_labels, policy, write_jsonl
 from lm_human_preference_details import data
 from lm_human_preference_details.checks import UserError
 from lm_human_preference_details.data import books, tables
-from lm_human_preference_details.extras.reading.candidates import read_candidates
+from lm_human_preference_details.extras.lib.candidates import read_candidates
 
 SENTENCE = "Mr. Brandt left the café before the rain came, and nobody on the quay saw which way he went. "
 WRAPPED = "\n\n".join([textwrap.fill(SENTENCE * 7, 70)] * 6)

@@ -23,7 +23,7 @@ from lm_human_preference_details.data.labels import has_labels
 from lm_human_preference_details.data.layouts import RawLabel, layouts_of
 from lm_human_preference_details.data.records import read_records
 from lm_human_preference_details.data.tokens import as_text
-from lm_human_preference_details.extras.reading.candidates import Candidates, read_candidates
+from lm_human_preference_details.extras.lib.candidates import Candidates, read_candidates
 from lm_human_preference_details.messages import plain_errors, say
 from lm_human_preference_details.runs.agreement import wilson_interval
 from lm_human_preference_details.runs.discovery import reward_model_in, reward_stage_of

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details.extras.reading.candidates import Candidates
+from lm_human_preference_details.extras.lib.candidates import Candidates
 from lm_human_preference_details.messages import brief, say
 from lm_human_preference_details.options import Count
 from lm_human_preference_details.runs.config import FIRST_DEFAULTS, read_config

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import checks, data, models, runs
 from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details.extras.reading.demonstrations import Demonstration, load_demonstrations
+from lm_human_preference_details.extras.lib.demonstrations import Demonstration, load_demonstrations
 from lm_human_preference_details.options import Count, Free, NonNegative, Share
 
 

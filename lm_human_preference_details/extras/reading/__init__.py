@@ -1,1 +1,0 @@
-"""Readers of the data that only the extras use."""
