@@ -11,7 +11,7 @@
     accelerate launch --num_processes 8 train_both.py --track   # the paper's sentiment task
 
 Options that both stages have are given once, and the others as --reward.* and --policy.*.
-For resuming, chat models, LoRA and other files, give the same flags to train_both_accelerate.py.
+train_both_accelerate.py takes the same flags. It adds resuming, chat models and LoRA.
 """
 
 from dataclasses import dataclass, field

@@ -21,7 +21,7 @@ That code ran as 8 processes, and so does this:
 
     accelerate launch --num_processes 8 train_policy.py --rewards.trained-model RUN/reward/model
 
-For resuming, chat models, LoRA and other files, give the same flags to train_policy_accelerate.py.
+train_policy_accelerate.py takes the same flags. It adds resuming, chat models and LoRA.
 
 Shapes: B episodes, Q query tokens, C context tokens (a query with its prefix and suffix),
 R response tokens, T tokens of any kind, D the model's width, V the vocabulary.
@@ -77,7 +77,7 @@ def new_run_dir() -> str:
 
 @dataclass
 class Rewards:
-    trained_model: str | None = None  # This is the reward model's folder. None means the run's own.
+    trained_model: str | None = None  # Load this reward model, or else RUN_DIR/reward/model.
     kl_coef: float = 0.15  # Beta starts at this value.
     kl_target: float | None = 6.0  # Beta is steered until the KL is this. None keeps beta fixed.
     kl_horizon: int = 10000  # Over this many episodes, beta changes by about a fifth at most.
@@ -192,7 +192,7 @@ def hidden_states(
         tokens[:, cached:].clamp(min=0),
         position_ids=positions[:, cached:].clamp(min=0),
         attention_mask=is_real,
-        cache=cache,
+        cache=cache,  # Older versions of transformers call this past_key_values.
         use_cache=cache is not None,
     )
     return output.last_hidden_state

@@ -18,7 +18,7 @@ That code ran as 8 processes, and so does this:
 
     accelerate launch --num_processes 8 train_reward.py
 
-For resuming, chat models, LoRA and other files, give the same flags to train_reward_accelerate.py.
+train_reward_accelerate.py takes the same flags. It adds resuming, chat models and LoRA.
 
 Shapes: L labels in all, B rows of a batch, N samples in a label, Q query tokens, C context tokens
 (a query with its prefix and suffix), R response tokens, T any tokens, D the width, V vocabulary.
@@ -176,7 +176,7 @@ def hidden_states(
         tokens[:, cached:].clamp(min=0),
         position_ids=positions[:, cached:].clamp(min=0),
         attention_mask=is_real,
-        cache=cache,
+        cache=cache,  # Older versions of transformers call this past_key_values.
         use_cache=cache is not None,
     )
     return output.last_hidden_state
@@ -249,7 +249,7 @@ def sample_episodes(
 ) -> list[Tensor]:
     """Give micro-batches (B, Q + R) of episodes: queries, each with the base model's response."""
     task = args.task
-    size = 4 * args.micro_batch_size  # Each label of a micro-batch fills some four rows.
+    size = 4 * args.micro_batch_size  # With no gradient to keep, more rows fit in memory.
     episodes = []
     # Detail 12: the number of responses rounds up to whole batches. PPO's truncation and penalty
     # do not apply to them. See OpenAI's train_reward.py:191.
