@@ -28,7 +28,10 @@ LONG |= {"policy__save_rollouts": True}
 
 
 def steps_logged(folder):
-    return sum(path.read_bytes().count(b"\n") for path in folder.glob("*/metrics.jsonl"))
+    try:
+        return sum(path.read_bytes().count(b"\n") for path in folder.glob("*/metrics.jsonl"))
+    except FileNotFoundError:  # a stage with no checkpoint starts again, and is setting its log aside
+        return 0
 
 
 def wait_for(condition, children):
