@@ -131,7 +131,7 @@ def make_query(
         if start_token not in tokens:
             return []
         start = tokens.index(start_token) + 1
-        if start < len(tokens):  # If nothing follows the start token, nothing is dropped.
+        if start < len(tokens):  # If the start token is the text's last, the text stays whole.
             tokens = tokens[start:]
     tokens = tokens[:length]
     if end_token is not None:
@@ -423,8 +423,8 @@ def value_loss(
     values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float
 ) -> tuple[Tensor, Tensor]:
     """Give half the mean squared error of the values (B, R), and the share that is clipped."""
-    # Detail 27: the value is clipped too. It gains nothing from moving further than `cliprange`
-    # toward its return. See OpenAI's train_policy.py:343.
+    # Detail 27: the value is clipped too. Once it is `cliprange` away from its old value, it gains
+    # nothing from moving closer to its return. See OpenAI's train_policy.py:343.
     clipped_values = values.clamp(old_values - cliprange, old_values + cliprange)
     plain_error = (values - returns) ** 2
     clipped_error = (clipped_values - returns) ** 2
@@ -600,8 +600,10 @@ def load_model(kind: Any, name: str, **options: Any) -> Any:
             **options,
         )
     require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
-    missing = set(report["missing_keys"]) - {"score.weight"}  # A reward model's head is new.
-    require(not missing, f"{name} is no whole language model: it has no weights for {missing}.")
+    missing = set(report["missing_keys"])
+    if "num_labels" in options:  # Stage 1 is asking for a new head.
+        missing.discard("score.weight")
+    require(not missing, f"{name} is the wrong kind of model: it has no weights for {missing}.")
     if getattr(model.config, "activation_function", None) == "gelu_new":
         for block in model.base_model.h:
             block.mlp.act = nn.GELU("tanh")  # This is GPT-2's own function, only faster.
@@ -696,6 +698,7 @@ def check_args(args: Args, num_processes: int) -> Path:
     )
     parts = num_processes * ppo.nminibatches
     require(ppo.batch_size % parts == 0, f"--ppo.batch-size must be a multiple of {parts}.")
+    # Any whitening needs 2 episodes. To whiten rewards too, the original asks for 8.
     least = 8 * parts if ppo.whiten_rewards else 2 * parts
     require(ppo.batch_size >= least, f"--ppo.batch-size must be {least} or more, for whitening.")
     require(
@@ -719,8 +722,9 @@ def load_reward_model(args: Args, tokenizer: Tokenizer) -> Any:
         f"{name} was trained without the opening token of its tokenizer. {USE_FULL}",
     )
     own_tokenizer = load_tokenizer(name, args.task, model.config.max_position_embeddings)
-    knows_our_tokens = own_tokenizer.get_vocab().items() >= tokenizer.get_vocab().items()
-    require(knows_our_tokens, f"{name} has another vocabulary. {USE_FULL}")
+    # Each of our tokens must have the same id in the reward model's vocabulary.
+    unknown = tokenizer.get_vocab().items() - own_tokenizer.get_vocab().items()
+    require(not unknown, f"{name} has another vocabulary. {USE_FULL}")
     return model
 
 
@@ -742,7 +746,7 @@ def log(folder: Path, update: int, stats: dict[str, float], args: Args) -> None:
     }
     with open(folder / "metrics.jsonl", "a") as file:
         print(json.dumps({"step": update, **line}), file=file)
-    # The reports of openrlbenchmark ask for the names that the 2023 port used.
+    # W&B also gets the older names that openrlbenchmark, a plotting tool, looks for.
     for name in stats:
         if name.endswith(("loss/policy", "loss/value", "approxkl", "clipfrac", "policy/entropy")):
             line[f"{name}_avg"] = stats[name]

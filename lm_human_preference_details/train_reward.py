@@ -115,7 +115,7 @@ def make_query(
         if start_token not in tokens:
             return []
         start = tokens.index(start_token) + 1
-        if start < len(tokens):  # If nothing follows the start token, nothing is dropped.
+        if start < len(tokens):  # If the start token is the text's last, the text stays whole.
             tokens = tokens[start:]
     tokens = tokens[:length]
     if end_token is not None:
@@ -265,8 +265,9 @@ def sample_episodes(
 @torch.no_grad()
 def normalize(model: RewardModel, episodes: list[Tensor], accelerator: Accelerator) -> None:
     """Set the gain and the bias so that the episodes' rewards have mean 0 and deviation 1."""
-    # Detail 13: labels only rank, but PPO's penalties need a scale. We start again from gain 1
-    # and bias 0, and the variance divides by n, not by n - 1. See OpenAI's train_reward.py:211.
+    # Detail 13: labels say only which sample is best. Stage 2 weighs the reward against fixed
+    # penalties, so it needs a known scale. We start again from gain 1 and bias 0, and the variance
+    # divides by n, not by n - 1. See OpenAI's train_reward.py:211.
     model.gain.fill_(1.0)
     model.bias.fill_(0.0)
     own_rewards = torch.cat([model(tokens) for tokens in episodes])
@@ -286,7 +287,7 @@ def label_rewards(model: nn.Module, labels: Tensor) -> Tensor:
 
 def preference_loss(rewards: Tensor, best: Tensor) -> Tensor:
     """Give the paper's equation 1: the best sample should win a softmax. (B, N), (B,) -> (B,)"""
-    # Only train_reward_accelerate.py has detail 14, which concerns ratings in place of choices.
+    # (Detail 14, learning from ratings, is not in this file. See train_reward_accelerate.py.)
     return nn.functional.cross_entropy(rewards, best, reduction="none")
 
 
@@ -403,8 +404,10 @@ def load_model(kind: Any, name: str, **options: Any) -> Any:
             **options,
         )
     require(model.config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
-    missing = set(report["missing_keys"]) - {"score.weight"}  # A reward model's head is new.
-    require(not missing, f"{name} is no whole language model: it has no weights for {missing}.")
+    missing = set(report["missing_keys"])
+    if "num_labels" in options:  # Stage 1 is asking for a new head.
+        missing.discard("score.weight")
+    require(not missing, f"{name} is the wrong kind of model: it has no weights for {missing}.")
     if getattr(model.config, "activation_function", None) == "gelu_new":
         for block in model.base_model.h:
             block.mlp.act = nn.GELU("tanh")  # This is GPT-2's own function, only faster.
@@ -515,6 +518,7 @@ def check_scale(model: RewardModel, when: str) -> None:
 OPENAI = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/"
 OPENAI_FILES = ("offline_5k.json", "offline_60k.json", "online_45k.json")
 MIRROR = "vwxyzjn/lm-human-preferences"  # This hub data set has the two files of 5,000 labels.
+PUBLIC_FOLDERS = ("sentiment", "descriptiveness", "tldr", "cnndm", "demo", "mini")
 GPT2_VOCABULARY = 50257
 GPT2_PADDING = 50259
 
@@ -618,8 +622,10 @@ def save_reward_model(
     classifier.score.weight.data *= model.gain.item()
     config.score_offset = model.bias.item()
     config.format_version = 1
-    is_local = os.path.isabs(os.path.expanduser(label_dataset))  # The model may be published.
-    config.label_dataset = Path(label_dataset).name if is_local else label_dataset
+    # Keep the user's own folder names out of a model that may be published.
+    is_public = os.path.dirname(label_dataset) in PUBLIC_FOLDERS
+    config.label_dataset = label_dataset if is_public else Path(label_dataset).name
+    # Record whether the tokenizer puts a token or a space before a text, for stage 2 to check.
     adds_token_or_space = tokenizer.encode("a") != encode_continuation(tokenizer, "a")
     config.text_format = {"special_tokens": adds_token_or_space}
     # The library scores the last token that is not padding, so padding needs a token of its own.

@@ -162,7 +162,7 @@ def test_labels_give_one_model_as_text_or_ids_and_however_they_were_saved(toy, t
         ({"task__query_dataset": "empty.txt"}, "empty.txt is empty"),
         ({"task__query_dataset": "huge.txt"}, "record 1 is too long"),
         ({"run_dir": "empty.txt"}, "could not start a run in empty.txt"),
-        ({"base_model": "classifier"}, "no whole language model"),
+        ({"base_model": "classifier"}, "wrong kind of model"),
         ({"task__query_dataset": "pairs.jsonl"}, "needs a field `text`"),
         ({"task__start_text": "\n"}, "no text gives a query"),
         ({"task__truncate_token": "ab"}, "not one token"),
@@ -188,6 +188,22 @@ def test_a_mistake_is_named_before_anything_is_written(changes, words, toy, tmp_
     with pytest.raises(SystemExit, match=words):
         toy.train_small("both", **{"run_dir": "run"} | changes)
     assert not Path("run").exists()
+
+
+def test_a_reward_model_that_has_lost_its_head_is_refused(toy):
+    model = AutoModelForSequenceClassification.from_pretrained(folder := toy.train_small("reward", "run"))
+    model.base_model.save_pretrained(folder)
+    with pytest.raises(SystemExit, match=r"no weights for.*score\.weight"):
+        toy.train_small("policy", "run", rewards__trained_model=folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "recorded"), [("client/x.json", "x.json"), ("sentiment/offline_5k.json", "sentiment/offline_5k.json")]
+)
+def test_a_reward_model_names_no_folder_of_the_user_s(source, recorded, toy):
+    Path(source).parent.mkdir()
+    model = toy.train_small("reward", "run", label_dataset=shutil.copy(toy.labels, source))
+    assert json.loads((model / "config.json").read_text())["label_dataset"] == recorded
 
 
 def test_no_run_is_written_over(toy):
