@@ -7,8 +7,10 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import report
-from lib.reporting import curves, verdict
+from lib.reporting import curves, settings, verdict
 from toys import ROOT, assert_plots, policy, write_jsonl
+
+from lm_human_preference_details.options import flatten
 
 UPDATES = 1954
 TASKS = ("sentiment", "descriptiveness")
@@ -148,12 +150,30 @@ def test_runs_are_compared_as_far_as_each_has_got(tmp_path, run_report):
         ({"task__query_dataset": "books"}, "other data: --task.query-dataset"),
         ({"rewards__label_dataset": "mine.json"}, "other data: its labels are 'mine.json'"),
         ({"base_model": "distilgpt2"}, "another model"),
+        ({"base_model": "someone/gpt2"}, "another model"),
+        ({"base_model": "/models/gpt2/tuned"}, "another model"),
     ],
 )
 def test_other_runs_cannot_be_compared(changes, cause, tmp_path, run_report):
     write_run(tmp_path / "runs", updates=50, **changes)
     code, output = run_report(tmp_path / "runs")
     assert code == 2 and cause in output and cause in (tmp_path / "report/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "queries", "causes"),
+    [
+        ("sentiment", "gpt2", "/data/bookcorpus/train.txt", []),
+        ("sentiment", "/data/openai-community/gpt2", "bookcorpus/bookcorpus", []),
+        ("mini", "/copy/mini/model", "/copy/mini/queries.txt", []),
+        ("mini", "runs/1/policy/model", "mine/queries.txt", ["another model", "other data"]),
+    ],
+)
+def test_only_a_copy_counts_as_the_preset_s_model_or_queries(task, model, queries, causes, tmp_path):
+    run = curves.read_run(write_run(tmp_path, updates=5).parent)
+    run.config |= flatten(asdict(policy.preset_args(task)))
+    run.config |= {"base_model": model, "task.query_dataset": queries, "task.truncate_token": 13}
+    assert [text.split(":")[0] for text in settings.differences_from_preset(run, task, stand_in=False)] == causes
 
 
 def test_what_is_no_run_cannot_be_compared(tmp_path, run_report):

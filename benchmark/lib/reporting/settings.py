@@ -14,6 +14,7 @@ from lm_human_preference_details.runs.discovery import PRESET_LABELS
 
 OWN_TASK = "own task"
 LABELS = PRESET_LABELS | {task: f"{task}/labels.jsonl" for task in ("mini", "demo")}
+ALIASES = {"gpt2": "openai-community/gpt2"}
 TOKEN_IDS = {".": 13, "\n": 198}  # in GPT-2, and the first in the mini task's model too
 # Precision is among these: whether it harms the curves is just what a report is for.
 MAY_DIFFER = {"seed", "preset", "trained_model", "save_rollouts", "tf32", "frozen_dtype", "max_train", "max_test"}
@@ -54,14 +55,22 @@ def differences(run: Logged, wanted: dict[str, Any], wanted_reward: dict[str, An
     return found
 
 
+def ends_alike(name: str, original: str) -> bool:
+    """The owner or folder must agree too, as anyone may call a model gpt2, or a file queries.txt."""
+    return Path(ALIASES.get(name, name)).parts[-2:] == Path(original).parts[-2:]
+
+
 def differences_from_preset(run: Logged, task: str, stand_in: bool) -> list[str]:
     """A local copy of the preset's model or queries, under the same name, counts as them."""
     wanted, wanted_reward = (flatten(asdict(trainer.preset_args(task))) for trainer in (policy, reward))
     same = {}
-    for option in ("base_model", "task.query_dataset"):
-        is_a_copy = Path(wanted[option]).name in Path(str(run.config.get(option))).parts
-        if is_a_copy or (stand_in and option != "base_model"):
-            same[option] = run.config.get(option)
+    model = str(run.config.get("base_model"))
+    if ends_alike(model, wanted["base_model"]):
+        same["base_model"] = model
+    queries = str(run.config.get("task.query_dataset"))
+    is_hub_copy = task != "mini" and Path(wanted["task.query_dataset"]).name in Path(queries).parts
+    if stand_in or is_hub_copy or ends_alike(queries, wanted["task.query_dataset"]):
+        same["task.query_dataset"] = queries
     wanted |= same
     wanted["task.truncate_token"] = TOKEN_IDS[wanted["task.truncate_token"]]
     wanted["rewards.label_dataset"] = run.config.get("rewards.label_dataset")
