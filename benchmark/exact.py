@@ -20,10 +20,11 @@ from typing import Any
 import torch
 import transformers
 import tyro
-from lib.ablation.arms import BASE, Arm, choose_arms
-from lib.launching import split_flags
-from lib.launching.jobs import keep_tiny_runs_on_the_cpu
+from lib.ablation.arms import Arm, choose_arms
+from lib.launching.flags import split_command
 from lib.launching.scripts import import_script, scratch_folder
+from lib.launching.snapshots import snapshot_package
+from lib.launching.training import keep_tiny_runs_on_the_cpu
 from lib.optimum.results import FULL, Results, draw, falls_short, table
 from lib.optimum.task import Task, kl
 from lib.optimum.theory import PREDICTIONS, TOP_K
@@ -48,7 +49,7 @@ class Args:
     variants: tuple[str, ...] = ()
     """rloo, grpo, or the path of a diff, as in ablate.py"""
     flag_arms: tuple[str, ...] = ()
-    """arms that are further flags, as in ablate.py"""
+    """arms that are further flags of the full script, each written 'NAME=--flag value ...'"""
     seeds: tuple[int, ...] = (1,)
     updates: Count = 150
     longer: bool = False
@@ -64,27 +65,36 @@ class Args:
     figure: Path = Path("runs/exact.png")
 
 
-def edited(arm: Arm) -> Path:
-    arm.prepare()
+def edited(arm: Arm, folder: Path) -> Path:
+    """A copy of the package, with the arm's edit."""
+    if arm.copy:
+        raise UserError(f"give {arm.copy} as --script, and its flags after a lone --.")
+    snapshot_package(folder)
+    arm.edit(folder)
     if arm.detail == 7:  # a top-k of 50 would keep all 8 tokens
-        trainer = next(arm.code.rglob("train_policy_accelerate.py"))
+        trainer = next(folder.rglob("train_policy_accelerate.py"))
         trainer.write_text(trainer.read_text().replace("[:, -50:]", f"[:, -{TOP_K}:]"))
-    return arm.code
+    return folder
+
+
+def own_name(name: str) -> str:
+    """A bare number would be taken for a detail's."""
+    return f"your {name}" if name.isdecimal() else name
 
 
 def arms_of(args: Args, folder: Path) -> Iterator[tuple[str, ModuleType | Path, list[str]]]:
     """(name, its script or its copy of the package, its flags)"""
-    has_arms = args.details or args.variants or args.flag_arms
+    arms = choose_arms((), args.variants, args.flag_arms, args.details)
     if args.script:
-        yield args.script.stem, import_script(args.script), []
-    elif not has_arms and not args.chat:
+        yield own_name(args.script.stem), import_script(args.script), []
+    elif not arms and not args.chat:
         yield "small", train_policy, []
-    if has_arms or not args.script:
+    if arms or not args.script:
         yield FULL, train_policy_accelerate, []
-    for arm in choose_arms(folder, args.details, args.variants, args.flag_arms) if has_arms else ():
-        code = edited(arm)
-        if arm.name != BASE:
-            yield arm.name, code, [flag.replace("--policy.", "--") for flag in arm.flags]
+    for arm in arms:
+        name = arm.name if arm.detail else own_name(arm.name)
+        words = [word.replace("--policy.", "--") for flag in arm.flags for word in flag.words]
+        yield name, edited(arm, folder / arm.name), words
 
 
 def measure(name: str, source: ModuleType | Path, flags: list[str], task: Task, args: Args) -> dict[str, Any]:
@@ -120,7 +130,7 @@ def run_arms(args: Args, flags: list[str], task: Task) -> Results:
 
 
 def main(argv: list[str]) -> Results:
-    own, flags = split_flags(argv)
+    own, flags = split_command(argv)
     checks.check_ranges(args := tyro.cli(Args, args=own))
     if not args.seeds:
         raise UserError("--seeds needs one or more.")

@@ -51,6 +51,8 @@ class Args:
     """compare with OpenAI's curves although the labels or queries are not theirs, and say so"""
     edited: tyro.conf.Suppress[bool] = False
     """set by launch.py for a user's script: a default that it has changed is an edit, and is judged like any other"""
+    caveats: tyro.conf.Suppress[list[str]] = field(default_factory=list)
+    """set by launch.py: what the verdict must say of the code that was run"""
 
 
 def other_settings(task: str, group: list[Logged], baseline: list[Logged], args: Args) -> list[str]:
@@ -162,7 +164,7 @@ def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Ar
     else:
         found = against_mini(group) if task == "mini" else against_published(task, group, args.stand_in_data)
     code, sentence = conclusion(found, pairs)
-    if limits := limits + limits_of(task, found):
+    if limits := args.caveats + limits + limits_of(task, found):
         sentence = sentence.replace(",", f" ({'; '.join(limits)}),", 1)
     title, picture = f"{task}: our runs against {found.reference}", f"{task.replace(' ', '_')}.png"
     draw(args.output / picture, f"{title}\n{STAND_IN}" if args.stand_in_data else title, found)

@@ -269,6 +269,7 @@ def preset_args(preset: Any = "sentiment") -> Args:
 def train(args: Args) -> Path:
     """Train the policy, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
+    torch.manual_seed(args.seed)  # We draw nothing from this generator, but an edit of yours may.
     args = runs.checked_start(args, "policy", preset_args, accelerator)
     args, inputs = load_policy_inputs(args, accelerator)
     stream = QueryStream(inputs.texts, args.task, accelerator.device)
@@ -480,7 +481,7 @@ def score_responses(
     prompts: data.Prompts | None = None,
 ) -> Tensor:
     """Give each episode's score r(x, y). (B,)"""
-    truncated, ended = truncate_responses(responses, task)
+    truncated, ended = truncate_responses(responses, task, prompts)
     scores = scorer(queries, truncated, prompts)
     checks.check_finite("a score", scores)
     penalty: Any = task.penalty_reward_value
@@ -489,26 +490,31 @@ def score_responses(
     if task.lower_penalty:
         # A function or an outside classifier has a scale of its own, on which -1 may be high.
         penalty = (scores.min() - 1).clamp(max=penalty)
-    if prompts and prompts.format.chat and task.stop_at_eos:
-        # Detail 36: in a chat, a reply must end its turn. A base model's continuation seldom ends,
-        # and need not.
-        ended = ended & has_ended(responses, prompts.format.end_tokens)
     # Detail 20: people judged only responses that had ended, so any other gets a low score.
     # See OpenAI's lm_tasks.py:58.
     return torch.where(ended, scores, penalty)
 
 
-def truncate_responses(responses: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+def truncate_responses(
+    responses: Tensor,
+    task: Task,
+    prompts: data.Prompts | None = None,
+) -> tuple[Tensor, Tensor]:
     """Give the responses as the reward model reads them (B, R), and whether each has ended (B,)."""
+    ended = responses.new_ones(len(responses), dtype=torch.bool)
+    if prompts and prompts.format.chat and task.stop_at_eos:
+        # Detail 36: in a chat, a reply must end its turn. A base model's continuation seldom ends,
+        # and need not.
+        ended = ended & has_ended(responses, prompts.format.end_tokens)
     if task.truncate_token is None:
-        return responses, responses.new_ones(len(responses), dtype=torch.bool)
+        return responses, ended
     # Detail 19: the reward model reads a response only up to a full stop. The KL and the losses
     # still cover all R tokens. See OpenAI's lm_tasks.py:39.
     is_end = responses == int(task.truncate_token)
     is_end[:, : task.truncate_after] = False
     earlier_ends = is_end.cumsum(1) - is_end.long()  # A token does not count itself.
     truncated = responses.masked_fill(earlier_ends > 0, PAD)
-    return truncated, is_end.any(1)
+    return truncated, ended & is_end.any(1)
 
 
 def has_ended(responses: Tensor, end_tokens: Sequence[int]) -> Tensor:

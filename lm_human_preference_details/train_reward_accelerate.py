@@ -39,7 +39,7 @@ from tyro.conf import Suppress
 
 from lm_human_preference_details.lib import checks, data, models, runs
 from lm_human_preference_details.lib.data.layouts import RawLabel
-from lm_human_preference_details.lib.inputs import load_reward_inputs
+from lm_human_preference_details.lib.inputs import RewardInputs, load_reward_inputs
 from lm_human_preference_details.lib.messages import say
 from lm_human_preference_details.lib.options import (
     Count,
@@ -233,9 +233,8 @@ def preset_args(preset: Any = "sentiment") -> Args:
 def train(args: Args) -> Path:
     """Train the reward model, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
-    args = runs.checked_start(args, "reward", preset_args, accelerator)
-    split = split_labels(data.read_labels(args.label_dataset, args.rename_fields), args)
-    args, inputs = load_reward_inputs(args, "reward", *split, accelerator)
+    torch.manual_seed(args.seed)  # We draw nothing from this generator, but an edit of yours may.
+    args, inputs = load_inputs(args, accelerator)
     stream = QueryStream(inputs.texts, args.task, accelerator.device) if inputs.texts else None
     with runs.Run("reward", args, accelerator, inputs) as run:
         if run.finished:
@@ -897,7 +896,14 @@ def trainable_parameters(
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-# ---- This stage's models ----
+# ---- This stage's inputs and models ----
+
+
+def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, RewardInputs]:
+    args = runs.checked_start(args, "reward", preset_args, accelerator)
+    labels = data.read_labels(args.label_dataset, args.rename_fields)
+    train_labels, test_labels = split_labels(labels, args)
+    return load_reward_inputs(args, "reward", train_labels, test_labels, accelerator)
 
 
 def load_models(args: Args, accelerator: Accelerator) -> tuple[RewardModel, PreTrainedModel]:

@@ -5,10 +5,8 @@ checkout would run the first one's trainers, and compare the code with itself.
 """
 
 import sys
-import time
 from pathlib import Path
 
-BEGAN = time.time()  # before the slow imports
 CHECKOUT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(CHECKOUT))
 

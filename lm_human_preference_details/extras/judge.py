@@ -9,8 +9,9 @@ it reports how often the scores agree with them.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import tyro
@@ -123,17 +124,28 @@ def function_scores(name: str, candidates: list[Candidates]) -> torch.Tensor:
     return torch.tensor(scores, dtype=torch.float64).view(len(candidates), -1)
 
 
+def noted(item: Candidates, name: str) -> list[Any]:
+    """What sample.py has noted of each sample, or None for each."""
+    notes = item.record.get(name)
+    return notes if isinstance(notes, list) and len(notes) == len(item.samples) else [None] * len(item.samples)
+
+
+def cut_as_in_ppo(item: Candidates) -> Candidates:
+    """PPO scores a response only up to the task's truncation token."""
+    samples = []
+    for sample, length in zip(item.samples, noted(item, "cuts"), strict=True):
+        samples.append(type(sample)(sample[:length]) if isinstance(length, int) else sample)
+    return replace(item, samples=samples)
+
+
 def with_penalties(scores: torch.Tensor, candidates: list[Candidates]) -> torch.Tensor:
-    """sample.py notes PPO's penalty for a response that does not end: a number, or that it was the lowest score."""
-    lowest = min(-1.0, scores.min().item() - 1)
-    for row, item in zip(scores, candidates, strict=True):
-        noted = item.record.get("penalties")
-        for n, penalty in enumerate(noted if isinstance(noted, list) and len(noted) == len(row) else ()):
-            if penalty == "lowest":
-                row[n] = lowest
-            elif isinstance(penalty, int | float):
-                row[n] = penalty
-    return scores
+    """A response that did not end gets the lowest score of any that did. A fixed one would not suit every scale."""
+    is_penalised = torch.tensor([[each is not None for each in noted(item, "penalties")] for item in candidates])
+    if not is_penalised.any():
+        return scores
+    lowest = scores.min() if is_penalised.all() else scores[~is_penalised].min()
+    say(f"{int(is_penalised.sum()):,} did not end, and get the lowest score of those that did, which is {lowest:.3f}")
+    return torch.where(is_penalised, lowest, scores)
 
 
 def best_of(item: Candidates, scores: torch.Tensor) -> int | list[int]:
@@ -189,18 +201,19 @@ def main(args: Args) -> None:
     if args.output and len(candidates[0].samples) < 2:
         raise checks.UserError(f"{args.samples} has one sample a query, and a label needs two. See --num-samples.")
     name = args.rewards.function or args.classifier
+    scored = [cut_as_in_ppo(item) for item in candidates]
     if args.rewards.function:
         runs.connect(single_process=True)
-        raw, good_class = function_scores(name, candidates), None
+        scores = function_scores(name, scored)
+        good_class = None
     else:
         judge = Judge(name, of_labels=bool(labels), good_class=args.rewards.good_class)
-        raw, good_class = judge(candidates), judge.good_class
+        scores = judge(scored)
+        good_class = judge.good_class
         if judge.num_cut:
             say(f"{judge.num_cut:,} texts were too long for {name}, and were cut")
-    scores = with_penalties(raw.clone(), candidates)
     say(f"{scores.numel():,} samples of {len(scores):,} queries, judged by {name} (+- one standard error)")
-    if penalised := int((scores != raw).sum()):
-        say(f"{penalised:,} did not end, and score the task's penalty")
+    scores = with_penalties(scores, candidates)
     figures = summarise(scores, good_class)
     if labels:
         with writing(plot or ""):

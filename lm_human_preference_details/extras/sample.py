@@ -158,13 +158,18 @@ def scoring_task(args: Args, tokenizer: data.Tokenizer) -> ppo.Task:
     return replace(task, truncate_token=data.token_id(tokenizer, task.truncate_token))
 
 
-def penalties(responses: Tensor, task: ppo.Task, prompts: data.Prompts) -> list[float | str | None]:
-    """For each response, the penalty that PPO would give in place of a score, or None."""
-    ended = ppo.truncate_responses(responses, task)[1]
-    if prompts.format.chat and task.stop_at_eos:
-        ended &= ppo.has_ended(responses, prompts.format.end_tokens)
+def notes_for_the_judge(
+    queries: Tensor, responses: Tensor, task: ppo.Task, prompts: data.Prompts
+) -> dict[str, list[Any]]:
+    """For each response, how PPO would score it. None says that it would read the whole text, and give no penalty."""
+    truncated, ended = ppo.truncate_responses(responses, task, prompts)
+    _, whole_texts = prompts.as_text(queries, responses)
+    _, scored_texts = prompts.as_text(queries, truncated)
     penalty = "lowest" if task.lower_penalty and task.penalty_reward_value is not None else task.penalty_reward_value
-    return [None if each else penalty for each in ended.tolist()]
+    return {
+        "penalties": [None if each else penalty for each in ended.tolist()],
+        "cuts": [None if part == whole else len(part) for part, whole in zip(scored_texts, whole_texts, strict=True)],
+    }
 
 
 def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, Any]]:
@@ -197,7 +202,7 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
             responses = torch.stack([responses, others], 1).flatten(0, 1)
         queries = queries.repeat_interleave(N, 0)
         asked, samples = prompts.as_text(queries, responses)
-        columns = {"penalties": penalties(responses, task, prompts)}
+        columns = notes_for_the_judge(queries, responses, task, prompts)
         if scorer:
             columns["scores"] = ppo.score_responses(scorer, queries, responses, task, prompts).tolist()
             num_cut += scorer.stats.get("objective/texts_cut", 0)

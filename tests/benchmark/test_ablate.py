@@ -4,16 +4,17 @@ import inspect
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import ablate
 import pytest
 import torch
 from lib.ablation import effects
 from lib.ablation.arms import BASE
-from lib.ablation.measure import Yardstick
-from toys import PACKAGE, ROOT, assert_plots, small_policy, small_reward, snapshot
+from lib.ablation.figures import figures_of
+from lib.ablation.measure import Measured
+from toys import PACKAGE, ROOT, assert_plots, make_model, small_policy, small_reward, snapshot, write_jsonl
 
 from lm_human_preference_details.lib.messages import UserError
 
@@ -38,27 +39,38 @@ def test_copies_run_with_their_own_flags_and_one_that_crashes_holds_up_no_other(
         ("    gamma: float", "    factor: float = 1.0\n    gamma: float"),
         ("= ppo.lr *", "= ppo.factor * ppo.lr *"),
     )
-    files = [
-        write_copy("same.py", POLICY),
-        write_copy("idle.py", POLICY, *own_flag),
-        write_copy("crash.py", POLICY, (SCORES, "    return scores, endde\n")),
-        write_copy("typo.py", "def f(:"),
-        write_copy("early.py", inspect.getsource(small_reward), ("tokens)[:, -1]", "tokens)[:, -2]")),
-    ]
-    argv = ["--seeds", "1", "--episodes", "32", "--output", "out", "--kl-targets", "1", "--scripts"]
-    flags = ["--", *toy.small_flags("both", ...), "--policy.ppo.factor", "0"]
-    with pytest.raises(UserError, match="did not finish: crash, typo"):
-        ablate.main([*argv, *files, *flags])
+    files = [write_copy("8.py", POLICY, *own_flag), write_copy("crash.py", POLICY, (SCORES, "    return endde\n"))]
+    argv = ["--seeds", "1", "--episodes", "32", "--output", "out", "--scripts", *files]
+    flags = ["--", *toy.small_flags("both", ..., policy__rewards__kl_coef=0), "--policy.ppo.factor", "0"]
+    with pytest.raises(UserError, match="did not finish: crash"):
+        ablate.main([*argv, *flags])
     printed, results = capsys.readouterr().out, results_in("out")
-    assert "name 'endde' is not defined" in printed and "SyntaxError" in printed
-    assert set(results) == {BASE, "same", "idle", "early"} and results["idle"]["kl"] == pytest.approx([0], abs=1e-4)
-    assert results["same"]["kl"] == results[BASE]["kl"] != results["early"]["kl"]
-    assert_plots(figures[0], results["early"]["score"])
+    assert "name 'endde' is not defined" in printed and "Adam" not in printed
+    assert set(results) == {BASE, "8"} and results["8"]["kl"] == pytest.approx([0], abs=1e-4) != results[BASE]["kl"]
+    assert_plots(figures[0], results["8"]["score"])
 
-    untouched = snapshot("out/base")
-    write_copy("same.py", POLICY, ("= ppo.lr *", "= 3 * ppo.lr *"))
-    ablate.main([*argv, "same.py", "idle.py", *flags])
-    assert snapshot("out/base") == untouched and results_in("out")["same"]["kl"] > results[BASE]["kl"]
+
+@pytest.mark.slow
+def test_an_ablation_follows_its_files_and_keeps_the_base_only_while_they_hold(toy, capsys):
+    shutil.copytree(toy.model, "model")
+    write_jsonl(Path("unseen.jsonl"), [{"text": "the sea"}])
+    Path("rule.py").write_text("def pay(queries, _): return [len(query) for query in queries]")
+    argv = ["--scripts", "--seeds", "1", "--episodes", "16", "--true-reward", "rule:pay", "--"]
+    argv += toy.small_flags("both", ..., base_model="model", policy__rewards__kl_coef=0, task__truncate_token=None)
+
+    def measured():
+        command = [sys.executable, ablate.__file__, *argv, "--policy.eval-dataset=unseen.jsonl"]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return results_in("runs/ablation")[BASE], "Keeping" in printed
+
+    assert measured()[0]["true_reward"] == [7]
+    write_jsonl(Path("unseen.jsonl"), [{"text": "sky"}])
+    Path("rule.py").write_text("def pay(queries, _): return [-len(query) for query in queries]")
+    before, is_kept = measured()
+    assert before["true_reward"] == [-3] and is_kept
+    make_model(Path("model"), initializer_range=0.3)
+    after, is_kept = measured()
+    assert after["kl"] != before["kl"] and not is_kept
 
 
 @pytest.mark.slow
@@ -90,7 +102,6 @@ def test_an_ablation_runs_continues_and_takes_a_diff(toy, tmp_path):
     ablate.main(argv + flags)
     untouched = snapshot("out/30")
     shutil.rmtree(tmp_path / "out/9/seed2/policy/model")
-    (tmp_path / "out/9/seed2/finished").unlink()
     ablate.main([*argv, "--variants", "idle.diff", "--flag-arms", "fast=--policy.ppo.lr 3e-3", *flags])
     assert Path("out/9/seed2/policy/model").is_dir() and snapshot("out/30") == untouched
     results = json.loads((tmp_path / "out/ablation.json").read_text())
@@ -101,29 +112,12 @@ def test_an_ablation_runs_continues_and_takes_a_diff(toy, tmp_path):
     assert [(tmp_path / f"out/{arm}/seed1/reward").exists() for arm in ("9", "idle", "fast")] == [True, False, False]
 
 
-@pytest.mark.parametrize(
-    ("argv", "message"),
-    [
-        (["--details", "99"], "no detail 99"),
-        (["--variants", "ppo2"], "none of ours: grpo, rloo"),
-        (["--scripts", "a.py", "--details", "1"], "Give one kind"),
-        (["--flag-arms", "fast"], "NAME="),
-        (["--best-of", "0"], "above 0"),
-        (["--flag-arms", "kl-x2=--seed 1"], "the same name"),
-        (["--", "--seed=1"], "Use --seeds"),
-    ],
-)
-def test_an_ablation_that_cannot_work_is_refused(argv, message):
-    with pytest.raises(UserError, match=message):
-        ablate.main(argv)
-
-
 def verdicts(**arms):
     """The base gains 1 of score each time that the square root of its KL grows by 1."""
     base = {"score": [0, 10, 20], "kl": [4, 4, 4]}
     curve = {"less": {"score": [-1, 9, 19], "kl": [1, 1, 1]}, "more": {"score": [2, 12, 22], "kl": [16, 16, 16]}}
     curve["untrained"] = {"score": [-2, 8, 18], "kl": [0, 0, 0]}
-    return effects.judged({BASE: base, **curve, **arms}, list(curve), seeds=[1, 2, 3])
+    return effects.judged({BASE: base, **curve, **arms}, list(curve), has_penalty=True, seeds=[1, 2, 3])
 
 
 def test_differences_are_paired_by_seed():
@@ -149,19 +143,45 @@ def test_reward_that_was_bought_with_kl_is_no_gain_and_less_kl_is_no_loss():
 def test_one_seed_beyond_the_base_s_curve_puts_an_arm_out_of_range():
     found = verdicts(worse={"score": [-2, 8, 18], "kl": [4, 4, 4]}, wild={"score": [0, 10, 20], "kl": [4, 17, 4]})
     assert (found["wild"]["verdict"], found["wild"]["difference"]) == ("out of range", None)
-    assert "seed 2 has 17.00" in effects.tables(found).splitlines()[4]
+    assert "seed 2 has 17.00" in found["wild"]["note"] and effects.sorted_arms(found)[0] == "wild"
+
+
+def episodes(*rewards, unended=()):
+    count = len(rewards)
+    is_penalised = torch.tensor([n in unended for n in range(count)])
+    return {"kl": torch.ones(count), "true_reward": torch.tensor(rewards).double(), "is_penalised": is_penalised}
 
 
 def test_other_episodes_choose_the_best_snapshot_than_measure_it():
-    truths = {"update-1": (9.0, 1.0), "update-2": (2.0, 3.0), "model": (0.0, 0.0)}  # in the two draws
-    for name in ("update-1", "update-2"):
-        Path("run/policy/snapshots", name).mkdir(parents=True)
-    yardstick = SimpleNamespace(scorers={"true_reward": None}, own_scorer=lambda _: {})
-    yardstick.episodes = lambda model, _, draw=0: {"true_reward": torch.tensor(truths[model.name][draw])}
-    job = SimpleNamespace(folder=Path("run"), model=Path("model"), metrics=lambda: [""] * 3)
-    assert Yardstick.measure(yardstick, job)["peak"] == {"update": 2, "true_reward": 2}
+    second_draw = {1: episodes(1), 2: episodes(3), 3: episodes(0)}
+    run = Measured(episodes(0), snapshots={1: episodes(9), 2: episodes(2)}, second_draw=second_draw)
+    peak = figures_of({BASE: [run]}, None)[BASE]["peak"]
+    assert peak["update"] == [2] and peak["true_reward"] == [2]
 
 
+@pytest.mark.parametrize("constant", [0, 10, -1e6])
+def test_a_constant_in_the_true_reward_changes_no_difference(constant):
+    """A fixed penalty of -1 would favour the arm that ends less often at 0, and the other one at 10."""
+    base = episodes(-3 + constant, -5 + constant)
+    arm = episodes(-2 + constant, -9 + constant, unended=[1])
+    found = figures_of({BASE: [Measured(base)], "arm": [Measured(arm)]}, None)
+    assert found["arm"]["true_reward"][0] - found[BASE]["true_reward"][0] == pytest.approx(0.5)
+    assert found["arm"]["unended"] == [1]
+
+
+@pytest.mark.slow
+def test_brevity_and_brevity_plus_ten_give_one_verdict(toy, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tests/extras")
+    flags = toy.small_flags("both", ..., task__response_length=24, policy__ppo__lr=1e-2)
+    found = []
+    for function in ("brevity", "brevity_plus_ten"):
+        argv = ["--scripts", "--best-of", "2", "--seeds", "1", "2", "--episodes", "64", "--jobs", "2"]
+        ablate.main([*argv, "--true-reward", f"test_judge_rule:{function}", "--", *flags])
+        found.append(results_in("runs/ablation")["best-of-2"])
+    assert found[0]["interval"] == pytest.approx(found[1]["interval"], abs=1e-4) and min(found[0]["unended"]) > 0
+
+
+@pytest.mark.slow
 def test_the_ensemble_of_the_lessons_has_a_path_beside_best_of_n_and_dpo(toy, figures):
     Path("ensemble").mkdir()
     for script in (small_reward, small_policy):

@@ -8,7 +8,6 @@ from pathlib import Path
 import exact
 import pytest
 import torch
-from lib.ablation.arms import choose_arms
 from lib.optimum import results, theory
 from lib.optimum.task import Task, kl
 from toys import assert_plots, policy, small_policy
@@ -72,10 +71,8 @@ def test_a_plain_diff_is_an_arm_and_runs_its_own_code(tmp_path):
 def test_a_diff_of_the_small_script_is_no_arm(tmp_path):
     lines = inspect.getsource(small_policy).splitlines(True)
     Path("small.diff").write_text("".join(difflib.unified_diff(lines, [*lines, "# more\n"], "train_policy.py", "a.py")))
-    base, arm = choose_arms(tmp_path, [], ["small.diff"], [])
-    base.prepare()
     with pytest.raises(UserError, match="changes nothing in the full scripts"):
-        arm.prepare()
+        exact.main(["--variants", "small.diff"])
 
 
 def test_verdicts_tell_slow_from_wrong():

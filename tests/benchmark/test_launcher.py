@@ -7,6 +7,7 @@ import sys
 
 import launch
 import pytest
+from lib.launching import keeping
 from toys import (
     ROOT,
     assert_same_stage,
@@ -55,7 +56,9 @@ def test_the_small_scripts_take_the_default_presets_and_a_folder_of_their_own(ca
     assert not any("runs/benchmark/" in command for command in commands)
 
 
-def test_a_launch_continues_what_was_interrupted_and_reports(toy, tmp_path, capfd):
+@pytest.mark.slow
+def test_a_launch_continues_what_was_interrupted_and_reports(toy, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(keeping, "seconds_trained", lambda folder: 10_000 * folder.exists())
     toy.train("both", tmp_path / "before")
     argv = ["--presets", "sentiment", "--seeds", "1", "--output", "after", "--baseline", "before"]
     argv += ["--", *toy.flags("both", ...)]

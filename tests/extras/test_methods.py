@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 from lib.ablation.arms import choose_arms
+from lib.launching.snapshots import snapshot_package
 from processes import run_python
 from toys import PACKAGE, assert_same_stage, curves, make_labels, make_model, policy, vowels, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,10 +16,11 @@ from lm_human_preference_details.lib import data, runs
 
 def variant(name, folder):
     """The policy trainer with a shipped diff applied, as a module."""
-    _, arm = choose_arms(folder, [], [name], [])
-    arm.prepare()
+    (arm,) = choose_arms([], [name], [], [])
+    snapshot_package(code := folder / name)
+    arm.edit(code)
     module = types.ModuleType(policy.__name__)
-    module.__file__ = str(path := arm.code / PACKAGE.name / "train_policy_accelerate.py")
+    module.__file__ = str(path := code / PACKAGE.name / "train_policy_accelerate.py")
     exec(compile(path.read_text(), path, "exec"), vars(module))
     return module
 

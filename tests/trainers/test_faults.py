@@ -25,7 +25,6 @@ from toys import (
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
-from lm_human_preference_details.extras import judge, sample
 from lm_human_preference_details.lib import data, models, runs
 from lm_human_preference_details.lib.checks import UserError
 
@@ -312,15 +311,3 @@ def test_after_a_bf16_trainer_in_the_same_process_neither_tier_takes_bf16_unaske
     for name in ("train_reward.py", "train_reward_accelerate.py"):
         (code,), (output,) = finish(start(["cells.py", PACKAGE / name, *toy.small_flags("reward", "run")]))
         assert code == 1 and "restart" in output.lower() and "Traceback" not in output
-
-
-def test_samples_of_a_model_with_a_lowered_penalty_are_judged_by_that_rule(toy, tmp_path):
-    scores_by_ending(toy, from_minus_ten_to_zero)
-    flags = ["--base-model=run/policy/model", "--prompt", "abc", "--num-samples=32", "--output=all.jsonl"]
-    sample.main(runs.parse_args(sample.preset_args, flags))
-    assert set(read_jsonl("all.jsonl")[0]["penalties"]) == {None, "lowest"}
-    record = {"query": "a", "sample0": " a", "sample1": " b", "penalties": ["lowest", None]}
-    write_jsonl(tmp_path / "samples.jsonl", [record])
-    rewards = judge.Rewards("test_faults:from_minus_ten_to_zero")
-    judge.main(judge.Args("samples.jsonl", output="judged.jsonl", rewards=rewards))
-    assert from_minus_ten_to_zero([], [" a", " b"]) == [-8, -9] and read_jsonl("judged.jsonl")[0]["best"] == 1

@@ -1,96 +1,131 @@
-"""An arm of ablate.py: a copy of the package with one change, further flags, or copies of the small trainers."""
+"""An arm as the user wrote it: a script with flags. The script is ours, a copy, or ours with an edit."""
 
 import filecmp
 import os
 import re
 import shlex
-import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import lm_human_preference_details
 from lib.ablation.mistakes import MISTAKES, with_mistake
-from lib.launching.output import set_aside
-from lib.launching.record import content_of
+from lib.launching.flags import Flag, read_flags, refuse_flags
+from lib.launching.snapshots import SMALL_TRAINERS, Code, snapshot_copies, snapshot_edited
 from lm_human_preference_details.lib.data.charsets import read_text
+from lm_human_preference_details.lib.data.sources import PACKAGE
 from lm_human_preference_details.lib.messages import UserError
 
 BASE = "base"
-PACKAGE = Path(lm_human_preference_details.__file__).parent
-TRAINERS = ("train_reward_accelerate.py", "train_policy_accelerate.py")
+FULL_TRAINERS = ("train_reward_accelerate.py", "train_policy_accelerate.py")
 VARIANTS = Path(__file__).parents[2] / "variants"
 
 
 @dataclass
 class Arm:
-    folder: Path
-    detail: int | None = None
-    diff: str | None = None
-    flags: list[str] = field(default_factory=list)
-    script: Path | None = None
+    name: str
+    copy: Path | None = None  # of a small trainer, or a folder with one or both
+    diff: Path | None = None  # of the full scripts
+    detail: int | None = None  # whose mistake is made in the full scripts
+    flags: list[Flag] = field(default_factory=list)
 
     @property
-    def name(self) -> str:
-        return self.folder.name
-
-    @property
-    def code(self) -> Path:
-        return self.folder / "code"
-
-    def run(self, seed: int) -> Path:
-        return self.folder / f"seed{seed}"
-
-    @property
-    def has_only_policy_flags(self) -> bool:
-        return all(flag.startswith("--policy.") for flag in self.flags if flag.startswith("--"))
-
-    @property
-    def shares_reward_model(self) -> bool:
-        """Whether nothing but PPO differs from the base."""
-        base = self.folder.with_name(BASE) / "code"
-        files = [path.relative_to(self.code) for path in self.code.rglob("*.py") if path.name != TRAINERS[1]]
-        _, different, missing = filecmp.cmpfiles(base, self.code, files, shallow=False)
-        return self.name != BASE and self.has_only_policy_flags and not different + missing
-
-    def prepare(self) -> None:
-        """Copy the package as it is now, and make the arm's change in the copy."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
-            code = Path(scratch, "code")
-            shutil.copytree(PACKAGE, code / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-            self.edit(code)
-            if self.diff and all(filecmp.cmp(PACKAGE / x, code / PACKAGE.name / x, False) for x in full_tier(PACKAGE)):
-                raise UserError(
-                    f"the diff {self.name} changes nothing in the full scripts. For a small one, see --scripts."
-                )
-            if content_of(code) != content_of(self.code):
-                set_aside(self.code)
-                code.rename(self.code)
-
-    def edit(self, code: Path) -> None:
-        """Of the copy of the package in the folder `code`."""
+    def script(self) -> str | None:
+        """In words. None if it is ours, unchanged."""
         if self.detail:
-            sources = {name: (code / PACKAGE.name / name).read_text() for name in TRAINERS}
-            for name, source in with_mistake(self.detail, sources).items():
-                (code / PACKAGE.name / name).write_text(source)
-        if self.diff is not None:
-            # Inside a checkout, git would look for the files from the checkout's top, and skip them without a word.
-            env = os.environ | {"GIT_CEILING_DIRECTORIES": str(self.folder.resolve())}
-            command, diff = ["git", "apply", "--ignore-whitespace"], with_our_paths(self.diff)
-            result = subprocess.run(command, input=diff, cwd=code, env=env, capture_output=True, text=True)
-            if result.returncode:
-                raise UserError(
-                    f"the diff {self.name} does not apply ({' '.join(result.stderr.split())}). Make it with `git diff "
-                    f"{PACKAGE.name}` or `diff -u OURS YOURS`, and undo the edit in your checkout."
-                )
+            return f"ours, with the mistake of detail {self.detail}"
+        if self.diff:
+            return f"ours, with {self.diff.name}"
+        return str(self.copy) if self.copy else None
+
+    def snapshot(self, ours: Code, target: Path) -> Code:
+        if self.copy:
+            return snapshot_copies(ours, target, self.copy)
+        if not self.diff and not self.detail:
+            return ours
+        code = snapshot_edited(ours, target, self.edit)
+        code.is_reusable = not self.diff
+        return code
+
+    def edit(self, folder: Path) -> None:
+        """`folder` holds a copy of the package."""
+        if self.diff:
+            apply_diff(self.diff, folder)
+        if self.detail:
+            files = [folder / PACKAGE.name / name for name in FULL_TRAINERS]
+            sources = {str(file): file.read_text() for file in files}
+            for file, source in with_mistake(self.detail, sources).items():
+                Path(file).write_text(source)
 
 
-def full_tier(package: Path) -> list[Path]:
-    small = ("train_reward.py", "train_policy.py", "train_both.py")
-    return [path.relative_to(package) for path in package.rglob("*.py") if path.name not in small]
+def choose_arms(
+    scripts: Sequence[Path], variants: Sequence[str], flag_arms: Sequence[str], details: Sequence[int]
+) -> list[Arm]:
+    """All but the base."""
+    if unknown := set(details) - set(MISTAKES):
+        raise UserError(f"there is no detail {min(unknown)}. They run from 1 to {len(MISTAKES)}.")
+    arms = [Arm(diff.stem, diff=diff) for diff in map(find_diff, variants)]
+    arms += [Arm(script.resolve().name if script.is_dir() else script.stem, copy=script) for script in scripts]
+    arms += [read_flag_arm(text) for text in flag_arms]
+    arms += [Arm(str(detail), detail=detail) for detail in details]
+    check_names([BASE, *(arm.name for arm in arms)])
+    return arms
+
+
+def find_diff(name: str) -> Path:
+    path = Path(name) if os.path.isfile(name) else VARIANTS / f"{name}.diff"
+    if not path.is_file():
+        shipped = ", ".join(sorted(each.stem for each in VARIANTS.glob("*.diff") if "small" not in each.stem))
+        raise UserError(f"--variants {name} is no file, and none of ours: {shipped}.")
+    return path
+
+
+def read_flag_arm(text: str) -> Arm:
+    """From 'NAME=SCRIPT --flag value ...', in which the script may be left out."""
+    name, _, rest = text.partition("=")
+    if os.name == "nt":
+        rest = rest.replace("\\", "\\\\")  # There a backslash parts folders, and escapes nothing.
+    try:
+        words = shlex.split(rest)
+    except ValueError:  # a quote that is not closed
+        words = []
+    if not words or not re.fullmatch(r"\w([\w ,.-]*\w)?", name):
+        raise UserError("write each of --flag-arms as 'NAME=--flag value ...', or as 'NAME=SCRIPT --flag value ...'.")
+    arm = Arm(name)
+    if not words[0].startswith("--"):
+        script = Path(words.pop(0)).expanduser()
+        if script.suffix in (".diff", ".patch"):
+            arm.diff = find_diff(str(script))
+        else:
+            arm.copy = script
+    arm.flags = read_flags(words)
+    refuse_flags(arm.flags, ["preset", "seed", "run_dir"], "All arms share the preset, --seeds and --output.")
+    return arm
+
+
+def check_names(names: list[str]) -> None:
+    if len({name.lower() for name in names}) < len(names):  # To a Mac or Windows, Idea and idea are one folder.
+        raise UserError(f"two arms have the same name, among {', '.join(names)}.")
+
+
+def apply_diff(diff: Path, folder: Path) -> None:
+    # Inside a checkout, git would look for the files from the checkout's top, and skip them without a word.
+    environment = os.environ | {"GIT_CEILING_DIRECTORIES": str(folder.resolve().parent)}
+    done = subprocess.run(
+        ["git", "apply", "--ignore-whitespace"],
+        input=with_our_paths(read_text(diff)).encode(),
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+    )
+    if done.returncode:
+        reason = " ".join(done.stderr.decode(errors="replace").split())
+        raise UserError(
+            f"{diff} does not apply ({reason}). Make it with `git diff {PACKAGE.name}` or `diff -u OURS YOURS`, "
+            "and undo the edit in your checkout."
+        )
+    if changed_files(PACKAGE.parent, folder) <= {*SMALL_TRAINERS, "train_both.py"}:
+        raise UserError(f"{diff} changes nothing in the full scripts. For a small one, see --scripts.")
 
 
 def with_our_paths(diff: str) -> str:
@@ -103,43 +138,15 @@ def with_our_paths(diff: str) -> str:
                 return f"--- a/{PACKAGE.name}/{inner}\n+++ b/{PACKAGE.name}/{inner}"
         return match[0]
 
-    is_from_git = re.search("^diff --git ", diff, re.M)
-    return diff if is_from_git else re.sub(r'^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*', header, diff, flags=re.M)
+    if re.search("^diff --git ", diff, re.M):
+        return diff
+    return re.sub(r'^--- "?([^\t\n"]+).*\n\+\+\+ "?([^\t\n"]+).*', header, diff, flags=re.M)
 
 
-def read_variant(output: Path, name: str) -> Arm:
-    path = Path(name) if os.path.isfile(name) else VARIANTS / f"{name}.diff"
-    if not path.is_file():
-        shipped = ", ".join(sorted(each.stem for each in VARIANTS.glob("*.diff") if "small" not in each.stem))
-        raise UserError(f"--variants {name} is no file, and none of ours: {shipped}.")
-    return Arm(output / path.stem, diff=read_text(path))
-
-
-def choose_arms(
-    output: Path,
-    details: Sequence[int],
-    variants: Sequence[str],
-    flag_arms: Sequence[str],
-    scripts: Sequence[Path] | None = None,
-) -> list[Arm]:
-    """The base, and then the others."""
-    if scripts is not None and (details or variants):
-        raise UserError("--scripts runs the small scripts, and --details and --variants the full ones. Give one kind.")
-    if unknown := set(details) - set(MISTAKES):
-        raise UserError(f"there is no detail {min(unknown)}. They run from 1 to {len(MISTAKES)}.")
-    if wrong := [arm for arm in flag_arms if not re.match(r"\w[\w.-]*=--", arm)]:
-        raise UserError(f"--flag-arms has {wrong[0]!r}. Write each as NAME='--flag value ...'.")
-    arms = [Arm(output / BASE), *(read_variant(output, name) for name in variants)]
-    arms += [
-        Arm(output / (script.resolve().name if script.is_dir() else script.stem), script=script)
-        for script in scripts or ()
-    ]
-    arms += [Arm(output / name, flags=shlex.split(flags)) for name, flags in (arm.split("=", 1) for arm in flag_arms)]
-    arms += [Arm(output / str(n), detail=n) for n in details]
-    check_names([arm.name for arm in arms])
-    return arms
-
-
-def check_names(names: list[str]) -> None:
-    if len({name.lower() for name in names}) < len(names):  # to a Mac or Windows, Idea and idea are one folder
-        raise UserError(f"two arms have the same name, among {', '.join(names)}.")
+def changed_files(before: Path, after: Path) -> set[str]:
+    """The files that are new or different, in the second of two folders that each hold the package."""
+    package = after / PACKAGE.name
+    files = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    names = [path.relative_to(package).as_posix() for path in files]
+    _, different, new = filecmp.cmpfiles(before / PACKAGE.name, package, names, shallow=False)
+    return {*different, *new}

@@ -9,10 +9,14 @@ from scipy.stats import t as student
 
 from lib import markdown
 from lib.ablation.arms import BASE
-from lib.ablation.measure import Results
-from lib.ablation.mistakes import MISTAKES
+from lib.ablation.figures import Results
+from lib.ablation.measure import Method
 
-BETTER, WORSE, UNCLEAR, OUT_OF_RANGE = "better", "worse", "no clear difference", "out of range"
+BETTER = "better"
+WORSE = "worse"
+UNCLEAR = "no clear difference"
+OUT_OF_RANGE = "out of range"
+UNTRAINED = "untrained"  # the name of the curve's first point
 MOST_SEEDS = 200
 
 
@@ -54,7 +58,7 @@ def judge(arm: dict[str, Any], curve: list[dict[str, Any]], reward: str, seeds: 
         if not kl <= most
     ]
     if beyond:
-        note = f"its KL is out of range: {'; '.join(beyond)}. See --kl-targets"
+        note = f"its KL is out of range: {'; '.join(beyond)}"
         return {"verdict": OUT_OF_RANGE, "difference": None, "interval": None, "note": note}
     each = gains(arm, curve, reward)
     mean = float(each.mean())
@@ -64,27 +68,26 @@ def judge(arm: dict[str, Any], curve: list[dict[str, Any]], reward: str, seeds: 
     half = margin(deviation, len(each))
     verdict = BETTER if mean > half else WORSE if mean < -half else UNCLEAR
     note = seeds_to_settle(mean, deviation) if verdict == UNCLEAR else ""
-    if (arm["kl"], arm[reward]) == (curve[0]["kl"], curve[0][reward]):
+    if arm["kl"] == curve[0]["kl"] and arm[reward] == curve[0][reward]:
         note = "its figures are the base's own, so the change never acts or has no effect"
     return {"verdict": verdict, "difference": mean, "interval": [mean - half, mean + half], "note": note}
 
 
-def judged(figures: Results, curve_names: list[str], seeds: Sequence[int]) -> Results:
+def judged(figures: Results, curve_names: list[str], has_penalty: bool, seeds: Sequence[int]) -> Results:
     """The untrained model and the base's runs at other KLs are no arms. They go into its entry, as its `curve`.
 
     A base that has no KL penalty to vary has no such runs, and its snapshots take their place.
     """
-    others = {name: figures[name] for name in curve_names if name in figures}
-    curve, reward = [figures[BASE], *others.values()], yardstick_of(figures)
-    if len(others) == 1:
-        curve += figures[BASE].get("path", [])
-    results = {name: arm | judge(arm, curve, reward, seeds) for name, arm in figures.items() if name not in others}
-    results[BASE] |= {"note": "", "curve": others}
+    base = figures[BASE]
+    curve = {name: figures[name] for name in (UNTRAINED, *curve_names) if name in figures}
+    arms = {name: arm for name, arm in figures.items() if name not in curve}
+    if not has_penalty:
+        curve |= {f"update-{point['update']}": point for point in base.get("path", [])}
+    points = [base, *curve.values()]
+    reward = yardstick_of(figures)
+    results = {name: {"label": name} | arm | judge(arm, points, reward, seeds) for name, arm in arms.items()}
+    results[BASE] |= {"note": "", "curve": curve, "has_penalty": has_penalty}
     return results
-
-
-def describe(arm: str) -> str:
-    return f"{arm}. {MISTAKES[int(arm)][0]}" if arm.isdecimal() and int(arm) in MISTAKES else arm
 
 
 def sorted_arms(results: Results) -> list[str]:
@@ -93,21 +96,26 @@ def sorted_arms(results: Results) -> list[str]:
     return sorted(differences, key=lambda name: -math.inf if differences[name] is None else differences[name])
 
 
-def tables(results: Results) -> str:
-    reward, base = yardstick_of(results), results[BASE]
+def tables(results: Results, method: Method) -> str:
+    base = results[BASE]
+    reward = yardstick_of(results)
     words = reward.replace("_", " ")
-    verdicts, peaks = [], []
+    verdicts = []
     for name in sorted_arms(results):
         arm = results[name]
         change = "" if arm["difference"] is None else f"{arm['difference']:+.3f}"
         change += " ({:+.3f} to {:+.3f})".format(*arm["interval"]) if arm["interval"] else ""
-        verdicts.append([describe(name), arm["verdict"], change, f"{np.mean(arm['kl']):.2f}", arm["note"]])
-    for name, arm in results.items():
+        verdicts.append([arm["label"], arm["verdict"], change, f"{np.mean(arm['kl']):.2f}", arm["note"]])
+    peaks = []
+    for arm in results.values():
         if peak := arm.get("peak"):
             columns = [peak[reward], peak["kl"], peak["update"], arm[reward]]
-            peaks.append([describe(name), *(f"{np.mean(x):.3g} ({min(x):.3g} to {max(x):.3g})" for x in columns)])
+            peaks.append([arm["label"], *(f"{np.mean(x):.3g} ({min(x):.3g} to {max(x):.3g})" for x in columns)])
+    unended = ", ".join(f"{arm['label']} {sum(arm['unended'])}" for arm in results.values())
     paragraphs = [
+        *(f"Note that {caveat}." for caveat in base["caveats"]),
         f"The base ends at {words} {np.mean(base[reward]):.3f} and KL {np.mean(base['kl']):.2f}.",
+        f"Of {method.count * len(base['kl'])} responses, these did not end: {unended}.",
         markdown(["Arm", "Verdict", f"Change in {words} at equal KL (95% interval)", "KL", "Note"], verdicts),
         markdown(["Arm", f"Highest {words} (range over seeds)", "At KL", "At update", f"Final {words}"], peaks),
     ]

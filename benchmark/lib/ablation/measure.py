@@ -5,126 +5,221 @@ the unchanged trainer samples each policy on the same queries and random numbers
 """
 
 import io
+import json
 import math
-from collections.abc import Callable, Sequence
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
-import tyro
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from lib.launching.jobs import Job
-from lib.launching.scripts import import_script
-from lm_human_preference_details import train_both_accelerate as both
+from lib.launching.contents import content_of, find_local
+from lib.launching.plans import Plan
+from lib.launching.runs import Run
 from lm_human_preference_details import train_policy_accelerate as ppo
-from lm_human_preference_details.lib import models, runs
+from lm_human_preference_details.extras.judge import SENTIMENT
+from lm_human_preference_details.lib import data, models, runs
+from lm_human_preference_details.lib.data.sources import PACKAGE, find_files
 from lm_human_preference_details.lib.inputs import load_policy_inputs
-from lm_human_preference_details.lib.messages import say_once
-from lm_human_preference_details.lib.options import changed
+from lm_human_preference_details.lib.messages import UserError, say_once
+from lm_human_preference_details.lib.options import changed, flatten
+from lm_human_preference_details.mini.rule import true_reward as mini_rule
 
-Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
-Scorers = dict[str, Callable[[Tensor, Tensor], Tensor]]  # name: (queries, responses) -> scores
-
-
-def is_function(true_reward: str | None) -> TypeGuard[str]:
-    return true_reward is not None and ":" in true_reward and not Path(true_reward).exists()
+Episodes = dict[str, Tensor]  # A figure's name gives its value for each episode.
+OWN_SCORES = Path(__file__).with_name("own_scores.py")
+UNSEEN = {"mini/queries.txt": "mini/unseen_queries.txt", "demo/prompts.txt": "demo/unseen_prompts.txt"}
 
 
-def means(episodes: dict[str, Tensor]) -> dict[str, Any]:
-    return {name: round(x.mean().item(), 5) for name, x in episodes.items()}
+@dataclass
+class Measured:
+    """One run. Its policies go by the update after which they were saved."""
+
+    final: Episodes
+    last_update: int = 0
+    snapshots: dict[int, Episodes] = field(default_factory=dict)
+    second_draw: dict[int, Episodes] = field(default_factory=dict)  # of the snapshots and the final policy
+
+
+@dataclass
+class Method:
+    """How policies are to be measured. It is settled before any training, so that a mistake in it does not wait."""
+
+    count: int  # episodes for each policy
+    queries: str | None  # None: those of training
+    function: Callable[..., Any] | None = None  # the true reward, if it is a function
+    classifier: str | None = None  # the true reward, if it is a model
+    fixed_penalty: float | None = None  # the true reward of a response that does not end; None: the lowest of any other
+    files: dict[Path, str] = field(default_factory=dict)  # the content of what measuring reads
+
+
+def reads_ours(base: Plan, option: str, bundled_file: str) -> bool:
+    ours = content_of(Path(base.code.package, PACKAGE.name, bundled_file))
+    return any(name.endswith(option) and content == ours for name, content in base.inputs.items())
+
+
+def is_mini(base: Plan) -> bool:
+    return reads_ours(base, "label_dataset", "mini/labels.jsonl")
+
+
+def choose_method(base: Plan, true_reward: str | None, queries: str | None, count: int) -> Method:
+    """A bundled task brings its unseen queries, and what made its labels."""
+    for seen, unseen in UNSEEN.items():
+        if not queries and reads_ours(base, "query_dataset", seen):
+            queries = str(Path(base.code.package, PACKAGE.name, unseen))
+    method = Method(count, queries)
+    if true_reward and ":" in true_reward and not Path(true_reward).exists():
+        method.function = models.load_reward_function(true_reward)
+        if any(models.further_parameters(method.function).values()):
+            raise UserError(f"--true-reward {true_reward} must take only the queries and the responses.")
+    elif true_reward:
+        method.classifier = runs.reward_model_in(true_reward)
+    elif is_mini(base):
+        method.function = mini_rule
+        method.fixed_penalty = base.all_options["task.penalty_reward_value"]
+    elif reads_ours(base, "label_dataset", "demo/labels.jsonl"):
+        method.classifier = SENTIMENT
+    if method.classifier:
+        models.good_class(models.load_classifier_config(method.classifier), None)
+    if queries:
+        find_files(queries)
+    for name in (queries, method.classifier, base.all_options["base_model"]):
+        if name and (path := find_local(name, [PACKAGE])):
+            method.files[path] = content_of(path)
+    return method
+
+
+def trainer_args(base: Run, method: Method) -> ppo.Args:
+    """The base's options, as the full trainer takes them."""
+    known = flatten(asdict(ppo.Args()))
+    options = {name.removeprefix("policy."): value for name, value in base.plan.options["policy"].items()}
+    options = {name: value for name, value in options.items() if name in known}
+    if base.plan.tier == "small":
+        del options["ppo.micro_batch_size"]  # The full trainer finds what suits the device.
+    options |= {
+        "seed": base.seed,
+        "rewards.trained_model": base.reward_model,
+        "eval_dataset": method.queries,
+        "lora_rank": None,
+        "initial_policy": None,
+        "compile": False,
+    }
+    return changed(ppo.Args(), options)
 
 
 class Yardstick:
-    """For one seed. The base's reward model gives the `score`, and `count` episodes measure a policy."""
+    """For one seed. The base's reward model gives the `score`."""
 
-    def __init__(self, options: both.Args, base: Job, true_reward: str | None, count: int) -> None:
-        self.accelerator, self.count = runs.connect(), count
-        given = ppo.Args(**both.stage_args(options, options.policy))
-        plain = {"seed": base.seed, "track": False, "lora_rank": None, "initial_policy": None, "compile": False}
-        given = changed(given, plain | {"rewards.trained_model": str(base.folder / "reward/model")})
+    def __init__(self, base: Run, method: Method) -> None:
+        self.method = method
+        self.accelerator = runs.connect()
         with redirect_stdout(io.StringIO()):
-            self.args, self.inputs = load_policy_inputs(given, self.accelerator)
-        self.policy, self.ref_lm, scorer = ppo.load_models(self.args, self.inputs, self.accelerator)
-        texts = self.inputs.eval_texts or self.inputs.texts
-        self.stream = ppo.QueryStream(texts, self.args.task, self.accelerator.device)
-        self.scorers: Scorers = {"score": partial(self.as_in_ppo, scorer)}
-        if is_function(true_reward):
-            self.inputs.reward_function = models.load_reward_function(true_reward)
-            function = partial(ppo.function_scores, self.inputs, self.accelerator)
-            self.scorers["true_reward"] = partial(self.as_in_ppo, function)
-        elif true_reward:
-            self.scorers["true_reward"] = self.scorer_in(true_reward)
+            self.args, self.inputs = load_policy_inputs(trainer_args(base, method), self.accelerator)
+            texts = self.inputs.eval_texts or self.inputs.texts
+            self.stream = ppo.QueryStream(texts, self.args.task, self.accelerator.device)
+        self.policy, self.ref_lm, self.scorer = ppo.load_models(self.args, self.inputs, self.accelerator)
+        self.classifier = self.load_scorer(method.classifier) if method.classifier else None
 
-    def as_in_ppo(self, scorer: Any, queries: Tensor, responses: Tensor) -> Tensor:
-        """With the task's truncation and penalty."""
-        return ppo.score_responses(scorer, queries, responses, self.args.task, self.stream.prompts)
+    def load_scorer(self, model: str) -> ppo.Scorer:
+        return ppo.Scorer(model, self.inputs.tokenizer, self.args.ppo.micro_batch_size, self.accelerator)
 
-    def scorer_in(self, model: Path | str) -> Callable[[Tensor, Tensor], Tensor]:
-        scorer = ppo.Scorer(str(model), self.inputs.tokenizer, self.args.ppo.micro_batch_size, self.accelerator)
-        return partial(self.as_in_ppo, scorer)
-
-    def own_scorer(self, job: Job) -> Scorers:
-        """Copies of both trainers may store a reward model in any form, so they are asked to read it."""
-        if job.copies < 2:
-            return {"own_score": self.scorer_in((job.after or job).folder / "reward/model")}
-        file, *flags = job.commands[-1]
-        script, tokenizer = import_script(Path(file)), self.inputs.tokenizer
-        try:
-            args = tyro.cli(script.Args, args=flags)
-            args.task.truncate_token = script.token_id(tokenizer, args.task.truncate_token)
-            model = script.load_reward_model(args, tokenizer)
-            scorers: Scorers = {"own_score": lambda *episodes: script.score_responses(model, *episodes, args)[0]}
-            self.episodes(job.model, scorers)
-        except (Exception, SystemExit) as error:
-            functions = "`load_reward_model` and `score_responses`"
-            say_once(f"{file} gets no own_score, as its {functions} do not work as ours do: {error!r}")
-            return {}
-        return scorers
-
-    def episodes(self, model: Path | str, scorers: Scorers, draw: int = 0) -> dict[str, Tensor]:
-        """Each episode's KL and scores. Each `draw` has its own random numbers."""
-        self.policy.lm = ppo.load_model(AutoModelForCausalLM, str(model), self.accelerator)
-        args, stream = changed(self.args, {"seed": self.args.seed + 10**6 * draw}), self.stream
-        queries, rollout = ppo.held_out_episodes(self.policy, self.ref_lm, stream, self.count, args, self.accelerator)
-        return {"kl": rollout.kl} | {name: scorer(queries, rollout.responses) for name, scorer in scorers.items()}
-
-    def measure(self, job: Job) -> dict[str, Any]:
-        """The final policy's figures. With snapshots, also those of each, and of the best."""
-        snapshots = {int(x.name.removeprefix("update-")): x for x in job.folder.glob("policy/snapshots/update-*")}
+    def measure(self, run: Run) -> Measured:
+        measured = Measured(self.episodes(run.model))
+        folders = run.last_stage.glob("snapshots/update-*")
+        snapshots = {int(folder.name.removeprefix("update-")): folder for folder in folders}
         if not snapshots:
-            return means(self.episodes(job.model, self.scorers))
-        scorers = self.scorers | self.own_scorer(job)
-        path = {update: means(self.episodes(snapshots[update], scorers)) for update in sorted(snapshots)}
-        final = means(self.episodes(job.model, scorers))
-        candidates = {snapshots[update]: {"update": update, **figures} for update, figures in path.items()}
-        candidates[job.model] = {"update": max(len(job.metrics()), *snapshots), **final}
-        # The highest of several noisy figures is too high, so other episodes choose the policy.
-        name, scorer = list(self.scorers.items())[-1]  # the true reward, if there is one
-        best = max(candidates, key=lambda model: means(self.episodes(model, {name: scorer}, draw=1))[name])
-        return final | {"path": path, "peak": candidates[best]}
+            return measured
+        measured.last_update = max(len(run.metrics()), *snapshots)
+        for update in sorted(snapshots):
+            measured.snapshots[update] = self.episodes(snapshots[update])
+        for update, model in (snapshots | {measured.last_update: run.model}).items():
+            measured.second_draw[update] = self.episodes(model, draw=1)
+        self.add_own_scores(run, [measured.final, *measured.snapshots.values()])
+        return measured
 
-    def best_of(self, sizes: Sequence[int]) -> dict[int, dict[str, Any]]:
+    def episodes(self, model: Path | str, draw: int = 0) -> Episodes:
+        """Sample from a model, and score what it wrote. Each `draw` has its own random numbers."""
+        task = self.args.task
+        self.policy.lm = ppo.load_model(AutoModelForCausalLM, str(model), self.accelerator)
+        args = changed(self.args, {"seed": self.args.seed + 10**6 * draw})
+        queries, rollout = ppo.held_out_episodes(
+            self.policy, self.ref_lm, self.stream, self.method.count, args, self.accelerator
+        )
+        prompts = self.stream.prompts
+        truncated, ended = ppo.truncate_responses(rollout.responses, task, prompts)
+        episodes = {
+            "queries": queries,
+            "responses": rollout.responses,
+            "kl": rollout.kl,
+            "score": ppo.score_responses(self.scorer, queries, rollout.responses, task, prompts),
+            "is_penalised": ~ended & (task.penalty_reward_value is not None),
+        }
+        if self.method.function or self.classifier:
+            episodes["true_reward"] = self.true_rewards(queries, truncated, prompts)
+        return {name: values.cpu() for name, values in episodes.items()}
+
+    def true_rewards(self, queries: Tensor, responses: Tensor, prompts: data.Prompts) -> Tensor:
+        """With no penalty yet. Double precision keeps a large constant in them from rounding the rest away."""
+        if self.method.function:
+            rewards = models.call_reward_function(self.method.function, *prompts.as_text(queries, responses))
+            return torch.tensor(rewards, dtype=torch.float64)
+        assert self.classifier
+        return self.classifier(queries, responses, prompts).double()
+
+    def add_own_scores(self, run: Run, policies: list[Episodes]) -> None:
+        """What the reward model that the run trained on says of each policy's episodes."""
+        if len(run.plan.code.copies) == 2:
+            scores = scores_by_copy(run, policies)
+        else:
+            scorer = self.load_scorer(runs.reward_model_in(run.reward_model))
+            device = self.accelerator.device
+            scores = []
+            for episodes in policies:
+                queries = episodes["queries"].to(device)
+                responses = episodes["responses"].to(device)
+                scores.append(ppo.score_responses(scorer, queries, responses, self.args.task, self.stream.prompts))
+        for episodes, own in zip(policies, scores, strict=False):
+            episodes["own_score"] = own.cpu()
+
+    def best_of(self, sizes: list[int]) -> dict[int, Measured]:
         """Of N samples from the base model, keep the one that the base's reward model likes best."""
-        draws = [self.episodes(self.args.base_model, self.scorers, draw) for draw in range(max(sizes))]
-        scores = {name: torch.stack([draw[name] for draw in draws]) for name in self.scorers}  # each (draws, count)
-        figures = {}
+        draws = [self.episodes(self.args.base_model, draw) for draw in range(max(sizes))]
+        stacked = {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}  # each (draws, count, ...)
+        queries = torch.arange(self.method.count)
+        found = {}
         for N in sizes:
-            best = scores["score"][:N].argmax(0, keepdim=True)
-            kl = math.log(N) - (N - 1) / N  # an upper bound, which is exact if no two samples are the same
-            figures[N] = {"kl": round(kl, 5)} | means({name: x.gather(0, best) for name, x in scores.items()})
-        return figures
+            best = stacked["score"][:N].argmax(0)
+            episodes = {name: values[best, queries] for name, values in stacked.items()}
+            kl = math.log(N) - (N - 1) / N  # This is an upper bound, which is exact if no two samples are the same.
+            episodes["kl"] = torch.full([self.method.count], kl)
+            found[N] = Measured(episodes)
+        return found
 
 
-def by_seed(seeds: list[Any]) -> Any:
-    """[{"kl": 1}, {"kl": 2}] -> {"kl": [1, 2]}, at any depth. What some seed lacks is left out."""
-    if not isinstance(seeds[0], dict):
-        return seeds
-    shared = [name for name in seeds[0] if all(name in each for each in seeds)]
-    found = {name: by_seed([each[name] for each in seeds]) for name in shared}
-    if "path" in found:
-        found["path"] = [{"update": update, **figures} for update, figures in found["path"].items()]
-    return found
+def scores_by_copy(run: Run, policies: list[Episodes]) -> list[Tensor]:
+    """Copies of both trainers may store a reward model in any form, so their own code is asked to read it."""
+    script, *flags = run.commands[-1]
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "episodes.safetensors")
+        save_file({name: torch.stack([each[name] for each in policies]) for name in ("queries", "responses")}, file)
+        done = subprocess.run(
+            [sys.executable, "-P", OWN_SCORES, script, file, file.with_stem("scores")],
+            input=json.dumps(flags),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=run.plan.code.environment(),
+        )
+        if done.returncode:
+            reason = done.stderr.strip().rpartition("\n")[2]
+            functions = "`load_reward_model` and `score_responses`"
+            say_once(f"{run.plan.name} gets no own_score, as its {functions} do not work as ours do: {reason}")
+            return []
+        return list(load_file(file.with_stem("scores"))["scores"].clone())

@@ -122,6 +122,10 @@ MISTAKES: dict[int, tuple[str, *tuple[tuple[str, str], ...]]] = {
 }
 
 
+def describe(detail: int) -> str:
+    return f"{detail}. {MISTAKES[detail][0]}"
+
+
 def with_mistake(number: int, sources: dict[str, str]) -> dict[str, str]:
     """The trainers' texts, by any names, with the mistake in each one that has the code."""
     for code, replacement in MISTAKES[number][1:]:

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lib.ablation.arms import BASE
-from lib.ablation.effects import BETTER, WORSE, describe, sorted_arms, yardstick_of
-from lib.ablation.measure import Results
+from lib.ablation.effects import BETTER, WORSE, sorted_arms, yardstick_of
+from lib.ablation.figures import Results
 
 KL = "KL from the base model, in nats"
 MOST_NAMES = 10  # in the legend, as there are no more colours
@@ -27,7 +27,7 @@ def draw_points(axes: Axes, points: list[dict[str, Any]], name: str, style: str,
 
 def draw_rewards(axes: Axes, results: Results, colours: dict[str, str]) -> None:
     reward, base = yardstick_of(results), results[BASE]
-    if len(base["curve"]) > 1:
+    if base["has_penalty"]:
         curve = sorted([base, *base["curve"].values()], key=lambda point: np.mean(point["kl"]))
         draw_points(axes, curve, reward, "s--", color="grey", label="the base's ends, at several KL targets")
     families = defaultdict(list)
@@ -73,7 +73,7 @@ def draw_differences(axes: Axes, results: Results) -> None:
         else:
             axes.plot(arm["difference"], row, "o", interval, [row] * len(interval), "-", color=colour)
     axes.axvline(0, color="k", linewidth=0.8)
-    axes.set_yticks(range(len(names)), map(describe, names), size=9)
+    axes.set_yticks(range(len(names)), [results[name]["label"] for name in names], size=9)
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel="change at equal KL", title="Green is better, and red is worse")
 
 

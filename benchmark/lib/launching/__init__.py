@@ -1,29 +1,13 @@
-"""Helpers of the commands that start trainers."""
+"""From a command line to finished runs, for launch.py and ablate.py. Read the files in this order:
 
-import os
-import socket
-import sys
-from pathlib import Path
+flags.py      The flags for the trainers are read, each with the option that it sets.
+snapshots.py  The code is copied, so that the user may go on editing.
+plans.py      Each arm's code and flags become a plan. For that, ask.py puts the flags to the arm's own scripts.
+runs.py       A plan and a seed make a run, which has a folder and commands.
+keeping.py    An earlier run in that folder is kept, continued or set aside.
+training.py   The commands run as plain processes, each under guard.py.
+verifying.py  What a run has recorded is held against its plan.
 
-from lib import CHECKOUT
-
-
-def environment(code: Path = CHECKOUT) -> dict[str, str]:
-    """For a child process that is to import the package from the folder `code`."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(code.resolve()), os.getenv("PYTHONPATH")]))}
-
-
-def launcher(processes: int) -> list[str]:
-    if processes == 1:
-        return [sys.executable]
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    return [*torchrun, f"--nproc_per_node={processes}", "--master_addr=127.0.0.1", f"--master_port={port}"]
-
-
-def split_flags(argv: list[str]) -> tuple[list[str], list[str]]:
-    """A command's own, and those after a lone -- for the trainers."""
-    split = argv.index("--") if "--" in argv else len(argv)
-    return argv[:split], argv[split + 1 :]
+output.py locks the output folder, and contents.py knows files by their content. scripts.py is for the commands that
+run a trainer inside their own process.
+"""

@@ -1,34 +1,89 @@
-"""A command's output folder: who may write there, and which of its earlier runs may stay."""
+"""A command's output folder: who may write there, and what becomes of a command that is interrupted."""
 
-import json
-import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import sha256
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lib.launching.jobs import Job
-from lib.launching.record import first_change, named_by
+from lib.launching.contents import hash_of
+from lib.launching.runs import Run, seconds_trained
+from lib.launching.snapshots import SNAPSHOTS, Code
 from lm_human_preference_details.lib.messages import UserError, say
+from lm_human_preference_details.lib.runs.files import read_json, write_json
 
-LONG = 600  # seconds of a policy's training. A shorter run is trained anew whenever there is a doubt
-
-
-def check_apart(read: list[Path], written: list[Path]) -> None:
-    for source in read:
-        for target in written:
-            one, other = source.resolve(), target.resolve()
-            if one.is_relative_to(other) or other.is_relative_to(one):
-                raise UserError(f"this command reads {source}, and would write {target}. Give another --output.")
+LONG = 600  # seconds of training. A shorter run is trained anew whenever there is a doubt
 
 
-def set_aside(path: Path) -> None:
-    """Nothing is deleted. It moves into a hidden folder, where no report looks."""
-    if path.exists():
-        path.rename(Path(tempfile.mkdtemp(prefix=".earlier-", dir=path.parent), path.name))
+class Output:
+    def __init__(self, folder: Path, argv: list[str]) -> None:
+        self.folder = folder
+        self.command = hash_of(argv)  # only a hash, as a flag may hold a signed URL
+        self.unfinished = folder / "unfinished.json"  # exists from the first training until the command ends
+        (folder / SNAPSHOTS).mkdir(exist_ok=True)
+        self.snapshots = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / SNAPSHOTS))
+        self.snapshots = self.snapshots.resolve()
+        self.codes: dict[str, Code] = {}
+        self.caveats: list[str] = []  # what the verdict must say of the code that it is about
+        self.has_trained = False
+        self.is_submitted = False  # its runs go on under SLURM after the command has ended
+
+    def choose_code(self, codes: dict[str, Code]) -> dict[str, Code]:
+        """Each arm's code as it is now, unless this command was interrupted among long runs. It then keeps its own."""
+        self.codes = self.interrupted_code() or codes
+        if self.codes is not codes:
+            say(f"The interrupted command goes on from its own snapshot. To begin anew, delete {self.unfinished}")
+        if edited := [name for name, code in codes.items() if code.content != self.codes[name].content]:
+            names = ", ".join(edited)
+            self.caveats.append(f"the code of {names} is as the interrupted command had it, without your later edits")
+            say(f"Note that {self.caveats[0]}.")
+        return self.codes
+
+    def interrupted_code(self) -> dict[str, Code]:
+        earlier = read_json(self.unfinished) if self.unfinished.exists() else {}
+        if earlier.get("command") != self.command:
+            return {}
+        codes = {name: replace(Code(**code), is_reusable=True) for name, code in earlier["codes"].items()}
+        has_snapshots = all(Path(code.package).exists() for code in codes.values())
+        has_long_run = any(seconds_trained(self.folder / run) > LONG for run in earlier["runs"])
+        return codes if has_snapshots and has_long_run else {}
+
+    def begin_training(self, runs: list[Run]) -> None:
+        self.has_trained = True
+        state = {
+            "format_version": 1,
+            "command": self.command,
+            "codes": {name: asdict(code) for name, code in self.codes.items()},
+            "runs": [str(run.folder.relative_to(self.folder)) for run in runs],
+        }
+        write_json(self.unfinished, state)
+
+    def end(self) -> None:
+        if self.has_trained and not self.is_submitted:
+            self.unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def taken(folder: Path, argv: list[str], verdicts: list[str]) -> Iterator[Output]:
+    """One command at a time has the folder. The last one's verdicts go first, in case this one fails."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / ".lock"):
+        for name in verdicts:
+            set_aside(folder / name)
+        output = Output(folder, argv)
+        try:
+            yield output
+            output.end()
+        except UserError:  # A failure is no interruption: the user will mend something, and means the new code.
+            output.end()
+            raise
+        finally:
+            if not output.has_trained:
+                shutil.rmtree(output.snapshots, ignore_errors=True)
 
 
 @contextmanager
@@ -40,48 +95,17 @@ def locked(lock: Path, patience: float = 0) -> Iterator[None]:
         raise UserError(f"another command is using {lock.parent}. Wait for it, or give another --output.") from None
 
 
-@contextmanager
-def taken(output: Path, *verdicts: str) -> Iterator[None]:
-    """One command at a time has the folder. The last one's verdicts go first, in case this one fails."""
-    output.mkdir(parents=True, exist_ok=True)
-    with locked(output / ".lock"):
-        for name in verdicts:
-            set_aside(output / name)
-        yield
+def set_aside(path: Path) -> None:
+    """Nothing is deleted. It moves into a hidden folder, where no report looks."""
+    if path.exists():
+        hidden = tempfile.mkdtemp(prefix=".earlier-", dir=path.parent)
+        path.rename(Path(hidden, path.name))
 
 
-def check_job(job: Job, folders: list[Path]) -> None:
-    """Refuse to move what is being read or trained, and to give up a long run."""
-    read = [path for command in job.commands for path in named_by(command)]
-    check_apart(read, [folder for folder in folders if not job.after or folder != job.after.folder])
-    for lock in job.folder.rglob(".lock"):
-        with locked(lock, patience=10):  # the trainers of a command that was killed may still be saving
-            pass
-    needs_proof = job.can_continue and job.seconds() > LONG and "--accept-edits" not in job.commands[0]
-    if change := needs_proof and first_change(job.folder, job.commands[0][0]):
-        raise UserError(
-            f"{job.folder} may be a run of other code or data: {change}. Undo that, or give another --output. "
-            "To continue and judge it all the same, add --accept-edits to the flags after --."
-        )
-
-
-def make_room(jobs: list[Job], *settings: object) -> None:
-    """Keep the earlier runs that are proven to be these jobs' own. `settings` is what else they depend on."""
-    for job in jobs:
-        check_job(job, [each.folder for each in jobs])
-    variables = {name: x for name, x in os.environ.items() if name.startswith(("ACCELERATE_", "PYTHONPATH"))}
-    for job in jobs:
-        started_as = job.folder / "command.sha256"  # only a hash, as a flag may hold a signed URL
-        described = json.dumps([job.commands, os.getcwd(), variables, settings], sort_keys=True)
-        command = sha256(described.encode()).hexdigest()
-        is_same = started_as.exists() and started_as.read_text() == command
-        is_long = job.seconds() > LONG
-        may_serve = is_same and (job.can_continue or job.is_finished) and (is_long or not job.is_on_trial)
-        if is_long and job.can_continue:  # its trainer knows which flags may change, and refuses the others
-            (job.folder / "finished").unlink(missing_ok=True)
-        elif may_serve and not first_change(job.folder, job.commands[0][0]):
-            say(f"Keeping {job.folder}, as nothing that it read has changed.")
-        else:
-            set_aside(job.folder)
-        job.folder.mkdir(parents=True, exist_ok=True)
-        started_as.write_text(command)
+def check_apart(read: list[Path], written: list[Path]) -> None:
+    for source in read:
+        for target in written:
+            is_inside = source.resolve().is_relative_to(target.resolve())
+            is_around = target.resolve().is_relative_to(source.resolve())
+            if is_inside or is_around:
+                raise UserError(f"this command reads {source}, and would write {target}. Give another --output.")

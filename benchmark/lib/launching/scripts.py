@@ -1,11 +1,11 @@
-"""Running a small trainer, or a user's copy of one, inside this process."""
+"""Running a small trainer, or a user's copy of one, inside this process, as check.py and exact.py do."""
 
 import importlib.util
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +14,7 @@ from unittest.mock import patch
 
 import datasets
 
-from lib.launching.record import is_library
 from lm_human_preference_details.lib.messages import UserError
-
-last_copy = ExitStack()
 
 
 @contextmanager
@@ -30,24 +27,12 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def forget(folder: Path, modules_before: set[str]) -> None:
-    """Two copies may each have a helper of the same name beside them."""
-    if sys.path[-1] == str(folder):
-        sys.path.pop()
-    beside = {path.stem for path in folder.glob("*")} - {"lm_human_preference_details"}
-    for name in sys.modules.keys() - modules_before:
-        if name.partition(".")[0] in beside and not is_library(repr(sys.modules[name])):
-            del sys.modules[name]
-
-
 def import_script(file: Path) -> ModuleType:
     if not file.is_file():
         raise UserError(f"{file}: no such file.")
     loader = SourceFileLoader("copied_trainer", str(file.resolve()))
     spec: Any = importlib.util.spec_from_loader(loader.name, loader)
     script = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    last_copy.close()
-    last_copy.callback(forget, file.resolve().parent, set(sys.modules))
     sys.path.append(str(file.resolve().parent))  # it may import files that lie beside it
     try:
         exec(loader.source_to_code(file.read_bytes(), loader.path), vars(script))  # never a stale .pyc

@@ -7,12 +7,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lib import markdown
-from lib.ablation.effects import describe
+from lib.ablation import mistakes
 from lib.optimum.task import Task
 
 Results = dict[str, dict[str, Any]]  # arm: figure: a value for each seed
 FULL = "full"  # the full script as it is, against which the other arms are judged
 SHORT = 2  # an arm falls short if it leaves this many times as much of the distance
+
+
+def describe(arm: str) -> str:
+    """Only the arms of --details have a number for a name."""
+    return mistakes.describe(int(arm)) if arm.isdecimal() else arm
 
 
 def left(arm: dict[str, Any], figure: str = "gap_closed") -> float:

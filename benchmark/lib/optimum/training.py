@@ -15,8 +15,8 @@ import tyro
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import GPT2LMHeadModel
 
-from lib.ablation.arms import PACKAGE
 from lib.optimum.task import Task
+from lm_human_preference_details.lib.data.sources import PACKAGE
 
 BATCH, EPOCHS, MINIBATCHES, SHARDS, POINTS = 128, 2, 2, 2, 15
 

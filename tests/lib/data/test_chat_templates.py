@@ -118,18 +118,17 @@ def test_a_trained_model_is_sampled_and_judged_as_it_was_trained(toy, capsys):
     options = CUSTOM | NO_MODEL | {"base_model": chat_model("chat"), "task__truncate_token": None}
     model = shutil.move(toy.train("policy", "run", **options, task__penalty_reward_value=-7), "moved")
     flags = [f"--base-model={model}", "--prompt", "tea", "sea", "--output=samples.jsonl", "--num-samples=2"]
+    flags[2:2] = "abcdefgh"
     assert runs.parse_args(sample.preset_args, [*flags, "--task.chat-template=off"]).task.chat_template == "off"
     sample.main(args := runs.parse_args(sample.preset_args, flags))
     assert sample.open_queries(args, "cpu").texts.format.chat and args.task.response_length == 8
     judge.main(judge.Args("samples.jsonl", json="figures.json", rewards=judge.Rewards("test_chat_templates:count_a")))
-    scores = torch.tensor(
-        [
-            [x.get("penalties", [0, 0])[n] or x[f"sample{n}"].count("a") for n in (0, 1)]
-            for x in read_jsonl("samples.jsonl")
-        ]
-    ).float()
+    records = read_jsonl("samples.jsonl")
+    counts = torch.tensor([[x[f"sample{n}"].count("a") for n in (0, 1)] for x in records]).float()
+    is_penalised = torch.tensor([[each == -7 for each in x.get("penalties", [0, 0])] for x in records])
+    scores = torch.where(is_penalised, counts[~is_penalised].min(), counts)
     figures = json.loads(Path("figures.json").read_text())
-    assert (scores == -7).any() and "did not end" in capsys.readouterr().out
+    assert f"{is_penalised.sum()} did not end" in capsys.readouterr().out
     assert (figures["mean_score"], figures["win_rate"]) == (scores.mean().item(), judge.win_rate(scores)[0])
 
 
