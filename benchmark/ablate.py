@@ -27,7 +27,7 @@ from lib.ablation.mistakes import MISTAKES, describe
 from lib.ablation.picture import draw
 from lib.ablation.planning import EVAL_DATASET, plan_arms, plan_dpo
 from lib.launching.flags import Flag, read_flags, refuse_flags, split_command
-from lib.launching.output import Output, check_apart, taken
+from lib.launching.output import Output, check_apart, holding
 from lib.launching.plans import Plan, Tier, table_of
 from lib.launching.runs import Run
 from lib.launching.snapshots import snapshot_package
@@ -72,7 +72,7 @@ class Args:
 
 
 def experiment(args: Args, flags: list[Flag], output: Output) -> None:
-    # 1. Copy each arm's code. From here on, the user's edits change nothing.
+    # 1. Copy each arm's code, so that the user may go on editing.
     arms = [Arm(BASE), *choose_arms(args.scripts or (), args.variants, args.flag_arms, args.details)]
     tier = tier_of(arms, args)
     ours = snapshot_package(output.snapshots / BASE)
@@ -88,7 +88,7 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
     method = choose_method(base, args.true_reward, eval_dataset_in(flags), args.episodes)
     say(table_of(plans, base, {arm.name: arm.script for arm in arms if arm.script}) + "\n")
 
-    # 3. Train each plan on each seed.
+    # 3. Train each plan on each seed, unless an earlier command's run can be kept. log.txt has a run's commands.
     base_runs = [Run(base, seed, run_folder(base, seed, args)) for seed in args.seeds]
     runs = base_runs + runs_of(plans[1:], base_runs, args)
     check_apart(list(method.files), [run.folder for run in runs])
@@ -182,6 +182,15 @@ def show(results: Results, method: Method, output: Output) -> None:
         say("The queries were those of training. To measure on others, add --policy.eval-dataset FILE.")
 
 
+def check_each_is_given_once(words: list[str]) -> None:
+    """A second --scripts would take the place of the first, whose arms would be lost."""
+    flags = read_flags(words)
+    for option in ("scripts", "details", "variants", "flag_arms", "best_of", "dpo_betas", "kl_targets"):
+        given = [flag for flag in flags if flag.sets(option)]
+        if len(given) > 1:
+            raise UserError(f"{given[0].name} is given twice. Write it once, with all of its values after it.")
+
+
 def check_args(args: Args, flags: list[Flag]) -> None:
     checks.check_ranges(args)
     refuse_flags(flags, ["seed", "run_dir"], "Use --seeds and --output.")
@@ -195,11 +204,12 @@ def main(argv: list[str]) -> None:
     own_words, trainers_words = split_command(argv)
     args = tyro.cli(Args, args=own_words)
     flags = read_flags(trainers_words)
+    check_each_is_given_once(own_words)
     check_args(args, flags)
     names_an_arm = args.details or args.variants or args.flag_arms or args.best_of or args.dpo_betas
     if args.scripts is None and not names_an_arm:
         args.details = tuple(MISTAKES)
-    with taken(args.output, argv, verdicts=["ablation.json", "ablation.png"]) as output:
+    with holding(args.output, argv, verdicts=["ablation.json", "ablation.png"]) as output:
         experiment(args, flags, output)
 
 

@@ -19,8 +19,8 @@ import report
 import tyro
 from lib.launching.flags import Flag, read_flags, refuse_flags, small_preset, split_command
 from lib.launching.keeping import make_room
-from lib.launching.output import Output, check_apart, taken
-from lib.launching.plans import Request, check_taken, make_plan, table_of, without_signatures
+from lib.launching.output import Output, check_apart, holding
+from lib.launching.plans import Request, check_accepted, make_plan, table_of, without_signatures
 from lib.launching.runs import Run
 from lib.launching.slurm import Slurm, check_sbatch
 from lib.launching.snapshots import Code, copies_in, snapshot_copies, snapshot_package
@@ -57,7 +57,7 @@ class Args:
 
 
 def launch(args: Args, flags: list[Flag], output: Output) -> int:
-    # 1. Copy the code. From here on, the user's edits change nothing.
+    # 1. Copy the code, so that the user may go on editing.
     code = snapshot_package(output.snapshots / "ours")
     if args.script:
         code = snapshot_copies(code, output.snapshots / "copies", args.script)
@@ -105,7 +105,7 @@ def plan_runs(args: Args, flags: list[Flag], code: Code) -> list[Run]:
             request = Request(preset, "full", code, [Flag([f"--preset={preset}"]), *flags])
         plan = make_plan(request, processes, reads_data)
         has_reward_stage = "reward" in plan.options
-        check_taken(plan, request.shared_flags if has_reward_stage else flags)
+        check_accepted(plan, request.shared_flags if has_reward_stage else flags)
         runs += [Run(plan, seed, run_folder(args, preset, seed)) for seed in seeds_of(args)]
     return runs
 
@@ -134,7 +134,8 @@ def submit(args: Args, runs: list[Run], output: Output) -> None:
     output.begin_training(runs)
     output.is_submitted = True
     end_of_command = shlex.join(["rm", "-f", str(output.unfinished)])
-    slurm_for(args).submit(runs, f"{end_of_command}; {report_command(args, runs)}")
+    caveats = shlex.join(["--caveats", *output.caveats]) if output.caveats else ""
+    slurm_for(args).submit(runs, f"{end_of_command}; {report_command(args, runs)} {caveats}")
 
 
 def dry_run(args: Args, flags: list[Flag]) -> None:
@@ -177,7 +178,7 @@ def main(argv: list[str]) -> int:
     if args.dry_run:
         dry_run(args, flags)
         return 0
-    with taken(args.output, argv, verdicts=["report"]) as held:
+    with holding(args.output, argv, verdicts=["report"]) as held:
         return launch(args, flags, held)
 
 
@@ -186,6 +187,6 @@ if __name__ == "__main__":
     with plain_errors():
         try:
             sys.exit(main(sys.argv[1:]))
-        except (UserError, OSError) as error:  # The status 1 would say that there is a regression.
+        except (UserError, OSError, ValueError) as error:  # The status 1 would say that there is a regression.
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(report.INCOMPARABLE)

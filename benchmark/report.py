@@ -51,7 +51,7 @@ class Args:
     """compare with OpenAI's curves although the labels or queries are not theirs, and say so"""
     edited: tyro.conf.Suppress[bool] = False
     """set by launch.py for a user's script: a default that it has changed is an edit, and is judged like any other"""
-    caveats: tyro.conf.Suppress[list[str]] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     """set by launch.py: what the verdict must say of the code that was run"""
 
 

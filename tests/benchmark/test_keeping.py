@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from lib.launching import keeping
-from lib.launching.output import taken
+from lib.launching.output import holding
 from lib.launching.plans import Plan, note_inputs
 from lib.launching.runs import Run
 from lib.launching.snapshots import PACKAGE, snapshot_package
@@ -41,7 +41,7 @@ def launched(monkeypatch):
         ppo = {"lr": 1, "micro_batch_size": 8} | (ppo or {})
         options = {f"policy.ppo.{name}": x for name, x in ppo.items()} | {"task.query_dataset": queries} | further
         before = Path("trainings").read_text()
-        with taken(Path("out"), [], []) as output:
+        with holding(Path("out"), [], []) as output:
             code = output.choose_code({"base": snapshot_package(output.snapshots / "base")})["base"]
             command = [f"{code.package}/{PACKAGE.name}/trainer.py", json.dumps(ppo), str(seconds)]
             note_inputs(plan := Plan("base", "full", code, {"policy": command}, {"policy": options}, []), True)

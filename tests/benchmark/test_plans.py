@@ -27,7 +27,7 @@ def planned(monkeypatch):
     def ask_here(request: Request, flags, processes, reads_data, ask_there=plans.ask):
         if request.tier != "small":
             return ask_there(request, flags, processes, reads_data)
-        flags = [{"words": each.words, "options": each.options} for each in flags]
+        flags = [{"words": each.words, "option_names": each.option_names} for each in flags]
         question = {"copies": request.code.copies, "flags": flags, "processes": processes, "reads_data": reads_data}
         try:
             return ask.ask_small(question | {"scratch": "scratch"})
@@ -102,6 +102,8 @@ def test_a_given_reward_model_reaches_the_base_the_arms_and_the_curve(planned, t
         (["--flag-arms", "a=mine.py", "--details", "1"], "Give one kind"),
         (["--flag-arms", "fast"], "NAME="),
         (["--flag-arms", "a=--seed 1"], "All arms share"),
+        (["--flag-arms", "a=--reward.lr 1", "--flag-arms", "b=--reward.lr 2"], "given twice"),
+        (["--scripts", "--true-reward", "json:dumps", *MINI], "--true-reward raised TypeError"),
         (["--best-of", "0"], "above 0"),
         (["--", "--seed=1"], "Use --seeds"),
     ],
@@ -118,6 +120,12 @@ def test_a_copy_that_lacks_a_flag_for_all_arms_or_does_not_start_is_refused(plan
     Path("typo.py").write_text("def f(:")
     with pytest.raises(UserError, match="SyntaxError"):
         planned("--scripts", "mine.py", "typo.py", *MINI)
+
+
+def test_an_arm_with_another_base_model_is_refused(planned):
+    shutil.copytree(small_policy.locate("mini/model"), Path("other")).joinpath("notes.txt").touch()
+    with pytest.raises(UserError, match="another --base-model"):
+        planned("--scripts", "--flag-arms", "a=--base-model other", *MINI)
 
 
 def test_the_demo_is_judged_by_the_classifier_that_made_its_labels(planned, monkeypatch):

@@ -180,6 +180,15 @@ def test_an_interrupted_command_of_long_runs_goes_on_from_its_own_snapshot(launc
     assert max(launched("--seeds", "1", "2")) < 0 and not launched.caveats
 
 
+def test_long_runs_outlast_an_interrupted_report_but_not_a_finished_one(launched, monkeypatch):
+    write_trainers(SIGN, seconds=10_000)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(report, "main", lambda _: signal.default_int_handler(2, None))
+        launched()
+    flip_the_sign()
+    assert [launched(), launched()] == [[1], [-1]]
+
+
 def test_an_interrupted_command_of_short_runs_begins_anew(launched, monkeypatch):
     write_trainers(SIGN)
     interrupt_at_the_second_seed(launched, monkeypatch)

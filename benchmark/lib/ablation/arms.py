@@ -36,6 +36,8 @@ class Arm:
             return f"ours, with the mistake of detail {self.detail}"
         if self.diff:
             return f"ours, with {self.diff.name}"
+        if self.copy and self.copy.resolve() in (PACKAGE, *(PACKAGE / name for name in SMALL_TRAINERS)):
+            return f"the base's own {self.copy.name}"
         return str(self.copy) if self.copy else None
 
     def snapshot(self, ours: Code, target: Path) -> Code:

@@ -27,8 +27,8 @@ from lib.launching.runs import Run
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.judge import SENTIMENT
 from lm_human_preference_details.lib import data, models, runs
-from lm_human_preference_details.lib.data.sources import PACKAGE, find_files
-from lm_human_preference_details.lib.inputs import load_policy_inputs
+from lm_human_preference_details.lib.data.sources import PACKAGE
+from lm_human_preference_details.lib.inputs import load_policy_inputs, load_policy_texts
 from lm_human_preference_details.lib.messages import UserError, say_once
 from lm_human_preference_details.lib.options import changed, flatten
 from lm_human_preference_details.mini.rule import true_reward as mini_rule
@@ -60,52 +60,61 @@ class Method:
     files: dict[Path, str] = field(default_factory=dict)  # the content of what measuring reads
 
 
-def reads_ours(base: Plan, option: str, bundled_file: str) -> bool:
-    ours = content_of(Path(base.code.package, PACKAGE.name, bundled_file))
-    return any(name.endswith(option) and content == ours for name, content in base.inputs.items())
+def bundled_content(base: Plan, file: str) -> str:
+    return content_of(Path(base.code.package, PACKAGE.name, file))
 
 
 def is_mini(base: Plan) -> bool:
-    return reads_ours(base, "label_dataset", "mini/labels.jsonl")
+    return base.labels == bundled_content(base, "mini/labels.jsonl")
 
 
 def choose_method(base: Plan, true_reward: str | None, queries: str | None, count: int) -> Method:
     """A bundled task brings its unseen queries, and what made its labels."""
     for seen, unseen in UNSEEN.items():
-        if not queries and reads_ours(base, "query_dataset", seen):
+        if not queries and base.inputs.get("policy: task.query_dataset") == bundled_content(base, seen):
             queries = str(Path(base.code.package, PACKAGE.name, unseen))
     method = Method(count, queries)
     if true_reward and ":" in true_reward and not Path(true_reward).exists():
         method.function = models.load_reward_function(true_reward)
-        if any(models.further_parameters(method.function).values()):
-            raise UserError(f"--true-reward {true_reward} must take only the queries and the responses.")
     elif true_reward:
         method.classifier = runs.reward_model_in(true_reward)
     elif is_mini(base):
         method.function = mini_rule
         method.fixed_penalty = base.all_options["task.penalty_reward_value"]
-    elif reads_ours(base, "label_dataset", "demo/labels.jsonl"):
+    elif base.labels == bundled_content(base, "demo/labels.jsonl"):
         method.classifier = SENTIMENT
-    if method.classifier:
-        models.good_class(models.load_classifier_config(method.classifier), None)
-    if queries:
-        find_files(queries)
+    try_method(method, base)
     for name in (queries, method.classifier, base.all_options["base_model"]):
         if name and (path := find_local(name, [PACKAGE])):
             method.files[path] = content_of(path)
     return method
 
 
-def trainer_args(base: Run, method: Method) -> ppo.Args:
+def try_method(method: Method, base: Plan) -> None:
+    if method.classifier:
+        models.good_class(models.load_classifier_config(method.classifier), None)
+    example = "It was late."
+    if method.queries:
+        args = trainer_args(base, method)
+        with redirect_stdout(io.StringIO()):
+            texts = load_policy_texts(args, method.queries, args.rename_fields, {}).queries
+            ppo.QueryStream(texts, args.task, torch.device("cpu"))
+        example = str(texts.raw([0])[0])
+    if method.function:
+        try:
+            models.call_reward_function(method.function, [example], [" " + example])
+        except UserError as error:
+            raise UserError(str(error).replace("--rewards.function", "--true-reward")) from None
+
+
+def trainer_args(base: Plan, method: Method) -> ppo.Args:
     """The base's options, as the full trainer takes them."""
     known = flatten(asdict(ppo.Args()))
-    options = {name.removeprefix("policy."): value for name, value in base.plan.options["policy"].items()}
+    options = {name.removeprefix("policy."): value for name, value in base.options["policy"].items()}
     options = {name: value for name, value in options.items() if name in known}
-    if base.plan.tier == "small":
+    if base.tier == "small":
         del options["ppo.micro_batch_size"]  # The full trainer finds what suits the device.
     options |= {
-        "seed": base.seed,
-        "rewards.trained_model": base.reward_model,
         "eval_dataset": method.queries,
         "lora_rank": None,
         "initial_policy": None,
@@ -120,8 +129,10 @@ class Yardstick:
     def __init__(self, base: Run, method: Method) -> None:
         self.method = method
         self.accelerator = runs.connect()
+        args = trainer_args(base.plan, method)
+        args = changed(args, {"seed": base.seed, "rewards.trained_model": base.reward_model})
         with redirect_stdout(io.StringIO()):
-            self.args, self.inputs = load_policy_inputs(trainer_args(base, method), self.accelerator)
+            self.args, self.inputs = load_policy_inputs(args, self.accelerator)
             texts = self.inputs.eval_texts or self.inputs.texts
             self.stream = ppo.QueryStream(texts, self.args.task, self.accelerator.device)
         self.policy, self.ref_lm, self.scorer = ppo.load_models(self.args, self.inputs, self.accelerator)

@@ -3,6 +3,8 @@
 ablate.py measures what each one costs. test_details_matter.py shows that the detail's own test catches it.
 """
 
+from lm_human_preference_details.lib.messages import UserError
+
 # detail: (the mistake, (our code, the code in its place), ...)
 MISTAKES: dict[int, tuple[str, *tuple[tuple[str, str], ...]]] = {
     1: (
@@ -130,7 +132,7 @@ def with_mistake(number: int, sources: dict[str, str]) -> dict[str, str]:
     """The trainers' texts, by any names, with the mistake in each one that has the code."""
     for code, replacement in MISTAKES[number][1:]:
         if max(source.count(code) for source in sources.values()) != 1:
-            raise ValueError(
+            raise UserError(
                 f"detail {number}: {code!r} must stand once in a trainer. Update benchmark/lib/ablation/mistakes.py."
             )
         sources = {name: source.replace(code, replacement) for name, source in sources.items()}

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from lib.ablation.arms import BASE, Arm, changed_files
 from lib.launching.flags import Flag, preset_in, small_preset, with_bundled_path
-from lib.launching.plans import TRAINED_MODEL, Plan, Request, Tier, check_taken, is_taken, make_plan
+from lib.launching.plans import TRAINED_MODEL, Plan, Request, Tier, check_accepted, is_accepted, make_plan
 from lib.launching.snapshots import Code
 from lib.launching.training import CORES
+from lm_human_preference_details.lib.messages import UserError
 
 EVAL_DATASET = "policy.eval_dataset"
 
@@ -29,23 +30,30 @@ def plan_arms(arms: list[Arm], codes: dict[str, Code], flags: list[Flag], tier: 
     base, *others = plans
     check_shared_flags(shared, plans)
     for plan in others:
+        if plan.inputs["policy: base_model"] != base.inputs["policy: base_model"]:
+            check_same_name(plan, base)
         if can_share_reward_model(plan, base):
             plan.shares_reward_model = True
             plan.leave_out_reward_stage()
     return plans
 
 
+def check_same_name(plan: Plan, base: Plan) -> None:
+    """Of the base model, where its content differs or cannot be told."""
+    if plan.all_options["base_model"] != base.all_options["base_model"]:
+        raise UserError(f"{plan.name} has another --base-model, and arms are compared by their KL from the same one.")
+
+
 def check_shared_flags(flags: list[Flag], plans: list[Plan]) -> None:
     """One that our scripts take is for every arm. Any other is for the arms that have its option, and one must."""
     base = plans[0]
     for flag in flags:
-        is_for_reward_stage = flag.options[0].startswith("reward.")
-        concerned = [plan for plan in plans if "reward" in plan.options or not is_for_reward_stage]
-        if is_taken(flag, base):
+        concerned = [plan for plan in plans if "reward" in plan.options or not flag.is_for_reward_stage]
+        if is_accepted(flag, base):
             for plan in concerned:
-                check_taken(plan, [flag])
-        elif flag.is_typed and not any(is_taken(flag, plan) for plan in concerned):
-            check_taken(base, [flag])
+                check_accepted(plan, [flag])
+        elif flag.is_typed and not any(is_accepted(flag, plan) for plan in concerned):
+            check_accepted(base, [flag])
 
 
 def can_share_reward_model(plan: Plan, base: Plan) -> bool:
@@ -80,7 +88,7 @@ def vary(base: Plan, name: str, changes: dict[str, float | None]) -> Plan:
         code=base.code,
         commands={"policy": base.commands["policy"] + flags},
         options={"policy": base.options["policy"] | options},
-        taken=base.taken,
+        accepted=base.accepted,
         inputs=base.inputs,
         files=base.files,
         shares_reward_model=not base.all_options[TRAINED_MODEL],

@@ -59,7 +59,7 @@ def options_of(args: Any, stage: str, shared: set[str]) -> dict[str, Any]:
 
 def flags_for(options: Any, flags: list[dict]) -> list[dict]:
     """Those flags that set one of these options."""
-    return [flag for flag in flags if any(name in options for name in flag["options"])]
+    return [flag for flag in flags if any(name in options for name in flag["option_names"])]
 
 
 def stage_words(flags: list[dict]) -> list[str]:
@@ -102,7 +102,7 @@ def small_scripts(copies: list[str]) -> dict[str, Any]:
 
 def ask_small(request: dict) -> dict:
     scripts = small_scripts(request["copies"])
-    answer: dict = {"commands": {}, "options": {}, "defaults": {}, "taken": []}
+    answer: dict = {"commands": {}, "options": {}, "defaults": {}, "accepted": []}
     parsed = {}
     for stage, script in scripts.items():
         defaults = options_of(script.Args(), stage, SHARED_BY_SMALL_SCRIPTS)
@@ -112,7 +112,7 @@ def ask_small(request: dict) -> dict:
         answer["commands"][stage] = [script.__file__, *words]
         answer["options"][stage] = options_of(parsed[stage], stage, SHARED_BY_SMALL_SCRIPTS)
         answer["defaults"][stage] = defaults
-        answer["taken"] += flags
+        answer["accepted"] += flags
     if answer["options"]["policy"]["policy.rewards.trained_model"]:
         del parsed["reward"]
     for stage, args in parsed.items():
@@ -149,14 +149,14 @@ def ask_full(request: dict) -> dict:
     args = both.runs.parse_args(both.preset_args, [*words, f"--run-dir={request['scratch']}"])
     del os.environ["WORLD_SIZE"]
 
-    answer: dict = {"commands": {"both": [both.__file__, *words]}, "options": {}, "defaults": {}, "taken": flags}
+    answer: dict = {"commands": {"both": [both.__file__, *words]}, "options": {}, "defaults": {}, "accepted": flags}
     shared = {option.name for option in fields(both.train_policy.CommonArgs)}
     parsed = {}
     for stage, script in {"reward": both.train_reward, "policy": both.train_policy}.items():
         parsed[stage] = script.Args(**both.stage_args(args, getattr(args, stage)))
         answer["options"][stage] = options_of(parsed[stage], stage, shared)
         answer["defaults"][stage] = options_of(script.Args(), stage, shared)
-    for_ppo = [flag for flag in flags if not flag["options"][0].startswith("reward.")]
+    for_ppo = [flag for flag in flags if not flag["option_names"][0].startswith("reward.")]
     answer["commands"]["policy"] = [both.train_policy.__file__, *stage_words(for_ppo)]
     with unless_changed():
         try_full(both, parsed["reward"], parsed["policy"], request)
@@ -205,7 +205,7 @@ def ask_dpo(request: dict) -> dict:
         "commands": {"dpo": [dpo.__file__, *words]},
         "options": {"dpo": named(args)},
         "defaults": {},
-        "taken": flags,
+        "accepted": flags,
     }
 
 

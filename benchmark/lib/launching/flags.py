@@ -25,14 +25,18 @@ class Flag:
         return self.words[-1].removeprefix(f"{self.name}=")
 
     @property
-    def options(self) -> list[str]:
+    def option_names(self) -> list[str]:
         """The names that its option may have: --task.no-shuffle sets task.shuffle, unless there is task.no_shuffle."""
         option = self.name.removeprefix("--").replace("-", "_")
         group, dot, leaf = option.rpartition(".")
         return [option, group + dot + leaf.removeprefix("no_")]
 
+    @property
+    def is_for_reward_stage(self) -> bool:
+        return self.name.startswith("--reward.")
+
     def sets(self, *options: str) -> bool:
-        return any(option in options for option in self.options)
+        return any(option in options for option in self.option_names)
 
 
 def split_command(argv: list[str]) -> tuple[list[str], list[str]]:

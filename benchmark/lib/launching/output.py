@@ -30,12 +30,15 @@ class Output:
         self.codes: dict[str, Code] = {}
         self.caveats: list[str] = []  # what the verdict must say of the code that it is about
         self.has_trained = False
+        self.is_resumed = False
         self.is_submitted = False  # its runs go on under SLURM after the command has ended
 
     def choose_code(self, codes: dict[str, Code]) -> dict[str, Code]:
         """Each arm's code as it is now, unless this command was interrupted among long runs. It then keeps its own."""
-        self.codes = self.interrupted_code() or codes
-        if self.codes is not codes:
+        earlier = self.interrupted_code()
+        self.codes = earlier or codes
+        self.is_resumed = bool(earlier)
+        if self.is_resumed:
             say(f"The interrupted command goes on from its own snapshot. To begin anew, delete {self.unfinished}")
         if edited := [name for name, code in codes.items() if code.content != self.codes[name].content]:
             names = ", ".join(edited)
@@ -63,13 +66,15 @@ class Output:
         write_json(self.unfinished, state)
 
     def end(self) -> None:
-        if self.has_trained and not self.is_submitted:
+        if (self.has_trained or self.is_resumed) and not self.is_submitted:
             self.unfinished.unlink(missing_ok=True)
 
 
 @contextmanager
-def taken(folder: Path, argv: list[str], verdicts: list[str]) -> Iterator[Output]:
+def holding(folder: Path, argv: list[str], verdicts: list[str]) -> Iterator[Output]:
     """One command at a time has the folder. The last one's verdicts go first, in case this one fails."""
+    if folder.is_file():
+        raise UserError(f"--output {folder} is a file. Give a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / ".lock"):
         for name in verdicts:
@@ -78,9 +83,6 @@ def taken(folder: Path, argv: list[str], verdicts: list[str]) -> Iterator[Output
         try:
             yield output
             output.end()
-        except UserError:  # A failure is no interruption: the user will mend something, and means the new code.
-            output.end()
-            raise
         finally:
             if not output.has_trained:
                 shutil.rmtree(output.snapshots, ignore_errors=True)

@@ -33,9 +33,10 @@ class Plan:
     code: Code
     commands: dict[str, list[str]]  # a script and its flags, for each stage or for "both"
     options: dict[str, Options]  # for each stage that is trained
-    taken: list[Flag]  # the flags that its scripts have an option for
+    accepted: list[Flag]  # the flags that its scripts have an option for
     inputs: dict[str, str] = field(default_factory=dict)  # the content of its data and models, by their options
     files: dict[Path, str] = field(default_factory=dict)  # the same for those on this machine, by their paths
+    labels: str | None = None  # the content of its task's labels, if they are on this machine
     shares_reward_model: bool = False  # its PPO uses the base's
 
     @property
@@ -64,18 +65,20 @@ def make_plan(request: Request, processes: int, reads_data: bool = True) -> Plan
     if request.tier == "small":
         flags = [with_bundled_path(each, request.code.package) for each in flags]
     answer = ask(request, flags, processes, reads_data)
-    taken_words = [each["words"] for each in answer["taken"]]
-    taken = [each for each in flags if each.words in taken_words]
-    plan = Plan(request.name, request.tier, request.code, answer["commands"], answer["options"], taken)
+    accepted_words = [each["words"] for each in answer["accepted"]]
+    accepted = [each for each in flags if each.words in accepted_words]
+    plan = Plan(request.name, request.tier, request.code, answer["commands"], answer["options"], accepted)
     for options in plan.options.values():
         options.pop("run_dir", None)  # These two are each run's own.
         options.pop("seed", None)
+    if labels := find_local(str(plan.all_options["reward.label_dataset"]), input_folders(plan)):
+        plan.labels = content_of(labels)
 
     if plan.all_options.get(TRAINED_MODEL):
-        plan.taken = [each for each in taken if not each.options[0].startswith("reward.")]
+        plan.accepted = [each for each in accepted if not each.is_for_reward_stage]
         check_reward_stage_is_unchanged(plan)
         plan.leave_out_reward_stage()
-    check_taken(plan, request.own_flags)
+    check_accepted(plan, request.own_flags)
     check_defaults(plan, answer["defaults"], request.own_flags)
     note_inputs(plan, reads_data)
     return plan
@@ -86,7 +89,7 @@ def ask(request: Request, flags: list[Flag], processes: int, reads_data: bool) -
         question = {
             "tier": request.tier,
             "copies": request.code.copies,
-            "flags": [{"words": each.words, "options": each.options} for each in flags],
+            "flags": [{"words": each.words, "option_names": each.option_names} for each in flags],
             "processes": processes,
             "reads_data": reads_data,
             "scratch": scratch,
@@ -110,16 +113,16 @@ def without_signatures(text: str) -> str:
     return re.sub(r"https?://[^\s'\"]+", lambda url: public_url(url[0]), text)
 
 
-def is_taken(given: Flag, plan: Plan) -> bool:
-    return any(given.name == each.name for each in plan.taken)
+def is_accepted(given: Flag, plan: Plan) -> bool:
+    return any(given.name == each.name for each in plan.accepted)
 
 
-def check_taken(plan: Plan, flags: list[Flag]) -> None:
+def check_accepted(plan: Plan, flags: list[Flag]) -> None:
     """Each of these flags must reach the plan's runs."""
     for each in flags:
-        if is_taken(each, plan):
+        if is_accepted(each, plan):
             continue
-        if each.options[0].startswith("reward.") and plan.all_options.get(TRAINED_MODEL):
+        if each.is_for_reward_stage and plan.all_options.get(TRAINED_MODEL):
             raise UserError(f"{each.name} would have no effect, as {plan.name} is given a trained reward model.")
         advice = (
             f"To set an option of your own, name its script too: --flag-arms 'NAME=mine.py {each.name} VALUE'."
@@ -162,9 +165,14 @@ def check_defaults(plan: Plan, defaults: dict[str, Options], own_flags: list[Fla
                 )
 
 
-def note_inputs(plan: Plan, may_download: bool) -> None:
+def input_folders(plan: Plan) -> list[Path]:
+    """Beside its scripts, and among the bundled tasks."""
     folders = [Path(script).parent for script, *_ in plan.commands.values()]
-    folders.append(Path(plan.code.package, PACKAGE.name))
+    return [*folders, Path(plan.code.package, PACKAGE.name)]
+
+
+def note_inputs(plan: Plan, may_download: bool) -> None:
+    folders = input_folders(plan)
     for stage, options in plan.options.items():
         for option in INPUTS:
             name = options.get(option)
@@ -208,5 +216,8 @@ def table_of(plans: list[Plan], base: Plan, scripts: dict[str, str]) -> str:
     rows = []
     for plan in plans:
         script = scripts.get(plan.name, f"our {plan.tier.replace('dpo', 'DPO')} scripts")
+        copies = [Path(copy).name for copy in plan.code.copies]
+        if copies and not script.endswith(copies[0]):  # a folder
+            script += f" ({' and '.join(copies)})"
         rows.append([plan.name, script, " ".join(differences(plan, base)), reward_model_of(plan)])
     return markdown(["Arm", "Script", "Options that differ from the base's", "Reward model"], rows)

@@ -24,7 +24,7 @@ class Code:
     copies: list[str] = field(default_factory=list)  # a user's small trainers, which take the places of ours
     helpers: str | None = None  # the folder of a single file, where the modules that it imports stay
     content: str = ""
-    is_reusable: bool = True  # its runs may serve again, which does not hold for a user's code
+    is_reusable: bool = True  # its runs may serve again: ours always, and a user's in an interrupted command
 
     def environment(self) -> dict[str, str]:
         """For a process that runs this code."""

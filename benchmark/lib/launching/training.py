@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import shlex
 import socket
 import subprocess
 import sys
@@ -73,6 +74,8 @@ def train(runs: list[Run], launching: Launching, output: Output) -> None:
             stop.set()
     for future in futures.values():
         future.result()
+    if any(run.problem for run in runs):
+        output.end()  # A failure is no interruption: the user will mend something, and then means the new code.
 
 
 def train_run(run: Run, launching: Launching, stop: threading.Event) -> str | None:
@@ -102,6 +105,8 @@ def call(command: list[str], run: Run, launching: Launching, stop: threading.Eve
         say(f"\nTraining {run.folder}")
     else:
         environment["PYTHONIOENCODING"] = "utf-8"
+        with run.log.open("a", encoding="utf-8") as file:
+            print(without_signatures(shlex.join(["python", *command])), file=file)
     with (
         nullcontext() if launching.shows_output else run.log.open("ab") as log,
         subprocess.Popen(
