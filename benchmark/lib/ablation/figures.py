@@ -43,7 +43,7 @@ def means(episodes: Episodes, penalty: float) -> dict[str, Any]:
     values = {name: episodes[name] for name in MEANS if name in episodes}
     if "true_reward" in values:
         values["true_reward"] = torch.where(episodes["is_penalised"], penalty, values["true_reward"])
-    figures = {name: round(each.mean().item(), 5) for name, each in values.items()}
+    figures = {name: round(each.mean().item(), 8) for name, each in values.items()}
     figures["unended"] = int(episodes["is_penalised"].sum())
     return figures
 

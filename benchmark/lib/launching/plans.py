@@ -217,7 +217,7 @@ def table_of(plans: list[Plan], base: Plan, scripts: dict[str, str]) -> str:
     for plan in plans:
         script = scripts.get(plan.name, f"our {plan.tier.replace('dpo', 'DPO')} scripts")
         copies = [Path(copy).name for copy in plan.code.copies]
-        if copies and not script.endswith(copies[0]):  # a folder
+        if copies and Path(script).is_dir():
             script += f" ({' and '.join(copies)})"
         rows.append([plan.name, script, " ".join(differences(plan, base)), reward_model_of(plan)])
     return markdown(["Arm", "Script", "Options that differ from the base's", "Reward model"], rows)

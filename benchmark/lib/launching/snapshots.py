@@ -2,8 +2,8 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class Code:
 
     package: str = str(CHECKOUT)  # the folder from which our package is imported
     copies: list[str] = field(default_factory=list)  # a user's small trainers, which take the places of ours
-    helpers: str | None = None  # the folder of a single file, where the modules that it imports stay
+    helpers: str | None = None  # the folder of a single file, if its neighbours could not be linked
     content: str = ""
     is_reusable: bool = True  # its runs may serve again: ours always, and a user's in an interrupted command
 
@@ -50,8 +50,10 @@ def snapshot_copies(ours: Code, target: Path, source: Path) -> Code:
     if source.is_dir():
         shutil.copytree(source, target, ignore=left_out)
     else:
+        if source.stem in sys.stdlib_module_names:  # As copy.py, it would hide Python's own module from itself.
+            names = [f"my_{source.name}"]
         target.mkdir(parents=True)
-        shutil.copy(source, target)
+        shutil.copy(source, target / names[0])
     code = replace(
         ours,
         copies=[str(target / name) for name in names],
@@ -59,8 +61,10 @@ def snapshot_copies(ours: Code, target: Path, source: Path) -> Code:
         is_reusable=False,
     )
     if source.is_file():
-        code.helpers = str(source.resolve().parent)
-        link_neighbours(Path(code.helpers), target)
+        try:
+            link_neighbours(source.resolve(), target)
+        except OSError:  # Windows may not allow links.
+            code.helpers = str(source.resolve().parent)
     return code
 
 
@@ -75,14 +79,15 @@ def copies_in(source: Path) -> list[Path]:
     return files
 
 
-def link_neighbours(folder: Path, target: Path) -> None:
-    """So a single file also finds the data that lies beside it. Windows may not allow links."""
+def link_neighbours(file: Path, target: Path) -> None:
+    """By these links, a single file finds the modules and the data that lie beside it."""
+    folder = file.parent
     names = os.listdir(folder)
-    skipped = {PACKAGE.name, *left_out(str(folder), names), *os.listdir(target)}
+    skipped = {file.name, PACKAGE.name, *left_out(str(folder), names), *os.listdir(target)}
     for name in set(names) - skipped:
-        if not target.is_relative_to(folder / name):
-            with suppress(OSError):
-                (target / name).symlink_to(folder / name)
+        neighbour = folder / name
+        if not target.is_relative_to(neighbour):
+            (target / name).symlink_to(neighbour, target_is_directory=neighbour.is_dir())
 
 
 def left_out(folder: str, names: list[str]) -> list[str]:
