@@ -5,8 +5,9 @@
     python benchmark/ablate.py --details 8 20 --variants rloo -- --preset mini    # edits of the full trainers
     python benchmark/ablate.py --best-of 4 16 --dpo-betas 0.1 -- --preset mini    # methods without PPO
 
-Each change is an "arm", and our unchanged scripts are the "base". Flags after a lone -- go to all arms, as train_both
-takes them. With --policy.snapshot-interval N among them, each arm's whole path is measured.
+Each change is an "arm". Our unchanged scripts are the "control", whose name in the code and the files is `base`.
+Flags after a lone -- go to all arms, as train_both takes them.
+With --policy.snapshot-interval N among them, each arm's whole path is measured.
 
 `experiment` below has the five steps. docs/ablation.md has the method, and says which runs a later command keeps.
 """
@@ -19,13 +20,14 @@ from pathlib import Path
 
 import tyro
 from lib.ablation.arms import BASE, Arm, check_names, choose_arms
-from lib.ablation.curve import has_penalty, plan_curve
-from lib.ablation.effects import UNTRAINED, judged, tables
+from lib.ablation.curve import has_penalty, plan_curve, plan_missing_points
+from lib.ablation.effects import UNTRAINED, judged
 from lib.ablation.figures import Results, figures_of
 from lib.ablation.measure import Measured, Method, Yardstick, choose_method, is_mini
 from lib.ablation.mistakes import MISTAKES, describe
 from lib.ablation.picture import draw
 from lib.ablation.planning import EVAL_DATASET, plan_arms, plan_dpo
+from lib.ablation.tables import summary
 from lib.launching.flags import Flag, read_flags, refuse_flags, split_command
 from lib.launching.output import Output, check_apart, holding
 from lib.launching.plans import Plan, Tier, table_of
@@ -38,6 +40,8 @@ from tqdm import tqdm
 from lm_human_preference_details.lib import checks
 from lm_human_preference_details.lib.messages import UserError, plain_errors, say
 from lm_human_preference_details.lib.options import Count
+
+FURTHER_ROUNDS = 2  # The last of them makes up for a run that has missed its aim.
 
 
 @dataclass
@@ -53,11 +57,13 @@ class Args:
     flag_arms: tuple[str, ...] = ()
     """arms written as 'NAME=SCRIPT --flag value ...'; SCRIPT is a copy, a folder or a diff, and ours if left out"""
     best_of: tuple[int, ...] = ()
-    """arms that take the best of this many samples of the base model, by the base's reward model"""
+    """arms that take the best of this many samples of the base model, by the control's reward model"""
     dpo_betas: tuple[float, ...] = ()
-    """arms that train by DPO with this beta, on the base's labels and at PPO's learning rate"""
+    """arms that train by DPO with this beta, on the control's labels and at PPO's learning rate"""
     kl_targets: tuple[float, ...] = ()
-    """the base also runs at these KL targets, to show what KL buys; by default at half and at twice its own"""
+    """the control also runs at these KL targets, to show what KL buys; by default at half and at twice its own"""
+    control_name: str = "unchanged"
+    """what the picture and the tables call the control, such as '128 labels'"""
     output: Path = Path("runs/ablation")
     """holds the runs, the figures as JSON, and their picture"""
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
@@ -82,30 +88,40 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
     plans = plan_arms(arms, codes, flags, tier, args.num_processes)
     base = plans[0]
     plans += [plan_dpo(beta, base, flags, args.num_processes) for beta in args.dpo_betas]
-    curve = plan_curve(base, args.kl_targets)
-    plans += curve
+    curve_plans = plan_curve(base, args.kl_targets)
+    curve = [plan.name for plan in curve_plans]
+    plans += curve_plans
     check_names([*(plan.name for plan in plans), *(f"best-of-{N}" for N in args.best_of), UNTRAINED])
     method = choose_method(base, args.true_reward, eval_dataset_in(flags), args.episodes)
-    say(table_of(plans, base, {arm.name: arm.script for arm in arms if arm.script}) + "\n")
+    scripts = {arm.name: arm.script for arm in arms if arm.script}
+    say(table_of(plans, base, scripts, control_name=args.control_name) + "\n")
 
     # 3. Train each plan on each seed, unless an earlier command's run can be kept. log.txt has a run's commands.
     base_runs = [Run(base, seed, run_folder(base, seed, args)) for seed in args.seeds]
     runs = base_runs + runs_of(plans[1:], base_runs, args)
-    check_apart(list(method.files), [run.folder for run in runs])
-    train(runs, launching_for(base, args), output)
-    problems = problems_of(runs)
+    problems = train_arms(runs, base, method, args, output)
 
-    # 4. Measure every policy by one yardstick.
+    # 4. Measure every policy by one yardstick, and compare each arm with the base at the arm's own KL.
     measured = measure([run for run in runs if run.plan.name not in problems], base_runs, method, args.best_of)
-    if change := changed_input(method.files):
-        raise UserError(change)
-    figures = figures_of(measured, method.fixed_penalty)
+    results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
 
-    # 5. Compare each arm with the base, at the arm's own KL.
-    results = judged(figures, [plan.name for plan in curve], has_penalty(base), args.seeds)
-    for arm in arms:
-        if arm.name in results:
-            results[arm.name]["label"] = describe(arm.detail) if arm.detail else arm.name
+    # 5. Where the base's curve has no point near an arm, train the base there too, and compare again.
+    for _ in range(FURTHER_ROUNDS):
+        further = plan_missing_points(base, results, runs)
+        if not further:
+            break
+        say("\nSome arms have ended far from the control's curve, so it gets more points.")
+        say(table_of(further, base, {}) + "\n")
+        further_runs = runs_of(further, base_runs, args)
+        problems |= train_arms(further_runs, base, method, args, output)
+        measured |= measure([run for run in further_runs if run.plan.name not in problems], base_runs, method, ())
+        runs += further_runs
+        curve += [plan.name for plan in further]
+        results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
+
+    for name, label in labels_of(arms, args).items():
+        if name in results:
+            results[name]["label"] = label
     show(results, method, output)
     if problems:
         raise UserError(f"left out, as they did not finish: {', '.join(problems)}. Their errors stand above.")
@@ -145,14 +161,16 @@ def launching_for(base: Plan, args: Args) -> Launching:
     return Launching(args.num_processes, at_once=args.jobs or max(1, CORES // args.num_processes))
 
 
-def problems_of(runs: list[Run]) -> dict[str, str]:
-    """Say why an arm gets no verdict, and give those arms. One that has failed holds up no other."""
+def train_arms(runs: list[Run], base: Plan, method: Method, args: Args, output: Output) -> dict[str, str]:
+    """Give the arms that get no verdict, each with the reason. One that has failed holds up no other."""
+    check_apart(list(method.files), [run.folder for run in runs])
+    train(runs, launching_for(base, args), output)
     problems: dict[str, str] = {}
     for run in runs:
         if run.problem:
             problems.setdefault(run.plan.name, run.problem)
     if BASE in problems:
-        raise UserError(f"the other arms need the base, and {problems[BASE]}")
+        raise UserError(f"the other arms need the control, and {problems[BASE]}")
     for problem in problems.values():
         say(problem)
     return problems
@@ -169,14 +187,25 @@ def measure(runs: list[Run], base_runs: list[Run], method: Method, sizes: tuple[
         found[UNTRAINED] = best_of[1]
         for name, each in found.items():
             measured.setdefault(name, []).append(each)
+    if change := changed_input(method.files):
+        raise UserError(change)
     return measured
+
+
+def labels_of(arms: list[Arm], args: Args) -> dict[str, str]:
+    """For the pictures and tables, where an arm's name would not say what it is."""
+    labels = {BASE: args.control_name}
+    labels |= {arm.name: describe(arm.detail) for arm in arms if arm.detail}
+    labels |= {f"best-of-{N}": f"best of {N}" for N in args.best_of}
+    labels |= {f"dpo-{beta}": f"DPO, beta {beta:g}" for beta in args.dpo_betas}
+    return labels
 
 
 def show(results: Results, method: Method, output: Output) -> None:
     results[BASE]["caveats"] = output.caveats
     (output.folder / "ablation.json").write_text(json.dumps(results) + "\n")
     draw(results, output.folder / "ablation.png")
-    say(f"\n{tables(results, method)}\n")
+    say(f"\n{summary(results, method.count)}\n")
     say(f"The figures are in {output.folder / 'ablation.json'}, and drawn in ablation.png there.")
     if not method.queries:
         say("The queries were those of training. To measure on others, add --policy.eval-dataset FILE.")

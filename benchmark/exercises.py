@@ -1,6 +1,6 @@
 """Write the three small scripts with the heart of the algorithm left for you to fill in.
 
-    python benchmark/exercises.py my_rlhf
+    python benchmark/exercises.py my_rlhf --core    # five functions; without --core, all thirteen
     python benchmark/check.py my_rlhf/train_reward.py
 
 docs/exercises.md has the way through them.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
-from lib.grading.hints import HINTS, PASSAGES, number_of
+from lib.grading.hints import CORE, HINTS, PASSAGES, number_of
 
 import lm_human_preference_details
 from lm_human_preference_details.lib.messages import UserError, plain_errors
@@ -28,6 +28,8 @@ class Args:
     """Write the exercises."""
 
     folder: tyro.conf.Positional[Path]
+    core: bool = False
+    """leave out only the five functions of the core track, from the preference loss to PPO's"""
 
 
 def functions_of(source: str) -> dict[str, ast.FunctionDef]:
@@ -38,11 +40,11 @@ def functions_of(source: str) -> dict[str, ast.FunctionDef]:
     return found
 
 
-def blanked(source: str) -> str:
+def blanked(source: str, names: list[str]) -> str:
     """Each exercise keeps its signature and docstring; a hint takes the place of its body."""
     lines = source.splitlines()
     for name, function in reversed(functions_of(source).items()):
-        if name in HINTS:
+        if name in names:
             docstring = function.body[0]
             indent = " " * docstring.col_offset
             text = f"Exercise {number_of(name)}. {HINTS[name]} See {PASSAGES[name]} in docs/details.md."
@@ -55,15 +57,16 @@ def blanked(source: str) -> str:
 def main(args: Args) -> None:
     if existing := [path for name in SCRIPTS + TASKS if (path := args.folder / name).exists()]:
         raise UserError(f"{existing[0]} exists already, and nothing is overwritten. Give another folder.")
+    names = CORE if args.core else list(HINTS)
     try:
         args.folder.mkdir(parents=True, exist_ok=True)
         for name in SCRIPTS:
-            (args.folder / name).write_text(blanked((PACKAGE / name).read_text()))
+            (args.folder / name).write_text(blanked((PACKAGE / name).read_text(), names))
         for name in TASKS:
             shutil.copytree(PACKAGE / name, args.folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     except OSError as error:
         raise UserError(f"could not write to {args.folder} ({error}).") from None
-    print(f"Wrote {len(HINTS)} exercises. To grade them: python benchmark/check.py {args.folder / SCRIPTS[0]}")
+    print(f"Wrote {len(names)} exercises. To grade them: python benchmark/check.py {args.folder / SCRIPTS[0]}")
 
 
 if __name__ == "__main__":

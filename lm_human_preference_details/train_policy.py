@@ -255,6 +255,112 @@ def collect_rollout(policy: Policy, ref_policy: Policy, contexts: Tensor, args: 
     return Rollout(*map(torch.cat, fields))
 
 
+# ---- For step 1: queries, and how a response is drawn (the same in both stages) ----
+
+PAD = -1  # No vocabulary has this id, so no real token can be taken for padding.
+
+
+def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Give the task's queries one by one, and start again when they run out."""
+    records = load_texts(task.query_dataset)
+    start_token = token_id(tokenizer, task.start_text)
+    end_token = token_id(tokenizer, task.end_text)
+
+    def query_at(index: int) -> list[int]:
+        text = records[int(index)]["text"] or ""
+        return make_query(encode(tokenizer, text), task.query_length, start_token, end_token)
+
+    # Detail 2: the order does not depend on the run's seed, so all runs answer the same queries.
+    # See OpenAI's datasets.py:33.
+    order: Any = range(len(records))
+    if task.shuffle:
+        fixed_seed = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(records), generator=fixed_seed, dtype=torch.int32).numpy()
+    check_queries([query_at(index) for index in order[:1000]])
+    queries = map(query_at, cycle(order))
+    return filter(None, queries)  # This skips the empty ones.
+
+
+def make_query(
+    tokens: list[int], length: int, start_token: int | None, end_token: int | None
+) -> list[int]:
+    """Cut a query from a text's tokens. If the result is empty, the text is skipped."""
+    # Detail 1: drop everything up to the start token, cut to length, and then cut back to the end
+    # token. With "." for both, a query is whole sentences. See OpenAI's datasets.py:49.
+    if start_token is not None:
+        if start_token not in tokens:
+            return []
+        start = tokens.index(start_token) + 1
+        if start < len(tokens):  # If the start token is the text's last, the text stays whole.
+            tokens = tokens[start:]
+    tokens = tokens[:length]
+    if end_token is not None:
+        while tokens and tokens[-1] != end_token:
+            tokens = tokens[:-1]
+    return tokens
+
+
+def next_batch(
+    stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer
+) -> tuple[Tensor, Tensor]:
+    """Give this process its share of `size` queries (B, Q), and their contexts (B, C)."""
+    state = PartialState()  # This knows the processes, which are one to a GPU.
+    whole_batch = list(islice(stream, size))
+    queries = whole_batch[state.process_index :: state.num_processes]
+    # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The language
+    # model reads the context, and the reward model the bare query. See OpenAI's lm_tasks.py:73.
+    prefix = encode(tokenizer, task.query_prefix)
+    suffix = encode(tokenizer, task.query_suffix)
+    contexts = [prefix + query + suffix for query in queries]
+    return pad_left(queries), pad_left(contexts)
+
+
+def pad_left(rows: list[list[int]]) -> Tensor:
+    width = max(len(row) for row in rows)
+    padded = [[PAD] * (width - len(row)) + row for row in rows]
+    return torch.tensor(padded, device=PartialState().device)
+
+
+@torch.no_grad()
+def sample_responses(
+    lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float
+) -> Tensor:
+    """Continue each context by `length` tokens. (B, C) -> (B, R)"""
+    tokens = contexts
+    cache = hf.DynamicCache()
+    output_layer = lm.get_output_embeddings()
+    # Detail 7: we always draw R tokens from the full softmax, with no top-k and no stop at the
+    # end-of-text token. See OpenAI's language/sample.py:58.
+    for _ in range(length):
+        hidden = hidden_states(lm.base_model, tokens, cache)[:, -1]  # (B, D)
+        logits = output_layer(hidden) / temperature  # (B, V)
+        # A NaN in the model's weights must not crash the draw, as `train` will stop and say so.
+        probabilities = logits.softmax(1).nan_to_num(1.0)
+        token = torch.multinomial(probabilities, 1)  # (B, 1)
+        tokens = torch.cat([tokens, token], 1)
+    return tokens[:, -length:]
+
+
+def hidden_states(
+    transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None
+) -> Tensor:
+    """Run the transformer on the tokens that are not in the cache. (B, T) -> (B, T - cached, D)"""
+    # Detail 5: padding is masked and takes up no position, so it changes no result.
+    # See OpenAI's model.py:265.
+    is_real = tokens != PAD
+    positions = is_real.cumsum(1) - 1  # The first real token of a row is at position 0.
+    cached = 0 if cache is None else cache.get_seq_length()
+    # For padding, ids and positions are -1. The model needs valid ones, and will ignore them.
+    output = transformer(
+        tokens[:, cached:].clamp(min=0),
+        position_ids=positions[:, cached:].clamp(min=0),
+        attention_mask=is_real,
+        cache=cache,  # Older versions of transformers call this past_key_values.
+        use_cache=cache is not None,
+    )
+    return output.last_hidden_state
+
+
 # ---- 2. Score: the reward model judges each episode ----
 
 
@@ -491,113 +597,7 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float, batch_size: int, hor
     return kl_coef * (1 + clipped_error * batch_size / horizon)
 
 
-# ---- Queries and sampling (the same in both stages) ----
-
-PAD = -1  # No vocabulary has this id, so no real token can be taken for padding.
-
-
-def query_stream(task: Task, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Give the task's queries one by one, and start again when they run out."""
-    records = load_texts(task.query_dataset)
-    start_token = token_id(tokenizer, task.start_text)
-    end_token = token_id(tokenizer, task.end_text)
-
-    def query_at(index: int) -> list[int]:
-        text = records[int(index)]["text"] or ""
-        return make_query(encode(tokenizer, text), task.query_length, start_token, end_token)
-
-    # Detail 2: the order does not depend on the run's seed, so all runs answer the same queries.
-    # See OpenAI's datasets.py:33.
-    order: Any = range(len(records))
-    if task.shuffle:
-        fixed_seed = torch.Generator().manual_seed(0)
-        order = torch.randperm(len(records), generator=fixed_seed, dtype=torch.int32).numpy()
-    check_queries([query_at(index) for index in order[:1000]])
-    queries = map(query_at, cycle(order))
-    return filter(None, queries)  # This skips the empty ones.
-
-
-def make_query(
-    tokens: list[int], length: int, start_token: int | None, end_token: int | None
-) -> list[int]:
-    """Cut a query from a text's tokens. If the result is empty, the text is skipped."""
-    # Detail 1: drop everything up to the start token, cut to length, and then cut back to the end
-    # token. With "." for both, a query is whole sentences. See OpenAI's datasets.py:49.
-    if start_token is not None:
-        if start_token not in tokens:
-            return []
-        start = tokens.index(start_token) + 1
-        if start < len(tokens):  # If the start token is the text's last, the text stays whole.
-            tokens = tokens[start:]
-    tokens = tokens[:length]
-    if end_token is not None:
-        while tokens and tokens[-1] != end_token:
-            tokens = tokens[:-1]
-    return tokens
-
-
-def next_batch(
-    stream: Iterator[list[int]], size: int, task: Task, tokenizer: Tokenizer
-) -> tuple[Tensor, Tensor]:
-    """Give this process its share of `size` queries (B, Q), and their contexts (B, C)."""
-    state = PartialState()  # This knows the processes, which are one to a GPU.
-    whole_batch = list(islice(stream, size))
-    queries = whole_batch[state.process_index :: state.num_processes]
-    # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The language
-    # model reads the context, and the reward model the bare query. See OpenAI's lm_tasks.py:73.
-    prefix = encode(tokenizer, task.query_prefix)
-    suffix = encode(tokenizer, task.query_suffix)
-    contexts = [prefix + query + suffix for query in queries]
-    return pad_left(queries), pad_left(contexts)
-
-
-def pad_left(rows: list[list[int]]) -> Tensor:
-    width = max(len(row) for row in rows)
-    padded = [[PAD] * (width - len(row)) + row for row in rows]
-    return torch.tensor(padded, device=PartialState().device)
-
-
-@torch.no_grad()
-def sample_responses(
-    lm: hf.PreTrainedModel, contexts: Tensor, length: int, temperature: float
-) -> Tensor:
-    """Continue each context by `length` tokens. (B, C) -> (B, R)"""
-    tokens = contexts
-    cache = hf.DynamicCache()
-    output_layer = lm.get_output_embeddings()
-    # Detail 7: we always draw R tokens from the full softmax, with no top-k and no stop at the
-    # end-of-text token. See OpenAI's language/sample.py:58.
-    for _ in range(length):
-        hidden = hidden_states(lm.base_model, tokens, cache)[:, -1]  # (B, D)
-        logits = output_layer(hidden) / temperature  # (B, V)
-        # If training has diverged, NaNs must not crash the draw: `train` stops with the cause.
-        probabilities = logits.softmax(1).nan_to_num(1.0)
-        token = torch.multinomial(probabilities, 1)  # (B, 1)
-        tokens = torch.cat([tokens, token], 1)
-    return tokens[:, -length:]
-
-
-def hidden_states(
-    transformer: nn.Module, tokens: Tensor, cache: hf.DynamicCache | None = None
-) -> Tensor:
-    """Run the transformer on the tokens that are not in the cache. (B, T) -> (B, T - cached, D)"""
-    # Detail 5: padding is masked and takes up no position, so it changes no result.
-    # See OpenAI's model.py:265.
-    is_real = tokens != PAD
-    positions = is_real.cumsum(1) - 1  # The first real token of a row is at position 0.
-    cached = 0 if cache is None else cache.get_seq_length()
-    # For padding, ids and positions are -1. The model needs valid ones, and will ignore them.
-    output = transformer(
-        tokens[:, cached:].clamp(min=0),
-        position_ids=positions[:, cached:].clamp(min=0),
-        attention_mask=is_real,
-        cache=cache,  # Older versions of transformers call this past_key_values.
-        use_cache=cache is not None,
-    )
-    return output.last_hidden_state
-
-
-# ---- Loading, checks and logs: none of this is RLHF ----
+# ---- Loading, checks and logs ----
 
 # Other kinds of model may scale their logits or ignore a mask, which the code above does not know.
 MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")

@@ -8,9 +8,9 @@
 """Stage 1 of Ziegler et al. 2019 (arXiv:1909.08593): fit a reward model to people's choices.
 
 A label is a query x, a few responses y to it (its samples), and the index of the best one. The
-reward model r(x, y) is a language model's transformer with a new head that gives one number. It
-is trained to give the best sample the highest number. Stage 2, train_policy.py, then trains a
-language model to write responses that r likes.
+reward model is a language model's transformer with a new head that gives one number, the score
+r(x, y). It is trained to give the best sample the highest score. Stage 2, train_policy.py, then
+trains a language model to write responses that score highly.
 
 After the options comes `train`, and then its steps. A "Detail" is a choice that the paper
 leaves out. The details are numbered over both stages, and each cites a line of
@@ -90,7 +90,7 @@ class Args:
     batch_size: int = 32  # A step learns from this many labels, over all processes.
     micro_batch_size: int = 8  # A process holds this many labels in memory at once.
     lr: float = 5e-5  # This is the learning rate of the first step.
-    normalize_samples: int = 256  # The reward's scale is set on this many responses; 0 skips that.
+    normalize_samples: int = 256  # The score's scale is set on this many responses; 0 skips that.
     rollout_batch_size: int = 512  # Those responses are sampled in whole batches of this size.
 
 
@@ -111,7 +111,7 @@ def train(args: Args) -> Path:
     if accelerator.is_main_process:
         start_logs(folder, asdict(args))
 
-    # 1. Put the untrained model's rewards on a known scale.
+    # 1. Put the untrained model's scores on a known scale.
     if args.normalize_samples:
         normalize(model, sample_episodes(lm, stream, tokenizer, args), accelerator)
         check_scale(model, "before the first step")
@@ -148,7 +148,7 @@ def train(args: Args) -> Path:
             log(folder, step, stats)
             progress.set_postfix(loss=loss)
 
-    # 3. Hand PPO a reward on which the base model's responses have mean 0 and deviation 1.
+    # 3. Rescale for PPO, so that the base model's responses have scores of mean 0 and deviation 1.
     if args.normalize_samples:
         normalize(model, sample_episodes(lm, stream, tokenizer, args), accelerator)
         check_scale(model, "after the last step")
@@ -180,14 +180,14 @@ class RewardModel(nn.Module):
         self.eval()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Give the reward of each row, a query and a response padded on the left. (B, T) -> (B,)"""
-        # Detail 11: the reward is read at the last token, the only one that has seen all the
+        """Give the score of each row, a query and a response padded on the left. (B, T) -> (B,)"""
+        # Detail 11: the score is read at the last token, the only one that has seen all the
         # others. See OpenAI's rewards.py:47.
         last_state = hidden_states(self.transformer, tokens)[:, -1]  # (B, D)
         return self.gain * self.head(last_state).squeeze(1) + self.bias
 
 
-# ---- 1 and 3. Normalise: put the rewards on a known scale ----
+# ---- 1 and 3. Normalise: put the scores on a known scale ----
 
 
 def sample_episodes(
@@ -210,83 +210,19 @@ def sample_episodes(
 
 @torch.no_grad()
 def normalize(model: RewardModel, episodes: list[Tensor], accelerator: Accelerator) -> None:
-    """Set the gain and the bias so that the episodes' rewards have mean 0 and deviation 1."""
-    # Detail 13: labels say only which sample is best. Stage 2 weighs the reward against fixed
+    """Set the gain and the bias so that the episodes' scores have mean 0 and deviation 1."""
+    # Detail 13: labels say only which sample is best. Stage 2 weighs the score against fixed
     # penalties, so it needs a known scale. We start again from gain 1 and bias 0, and the variance
     # divides by n, not by n - 1. See OpenAI's train_reward.py:211.
     model.gain.fill_(1.0)
     model.bias.fill_(0.0)
-    own_rewards = torch.cat([model(tokens) for tokens in episodes])
-    rewards = accelerator.gather(own_rewards)  # These are the rewards of all processes.
-    model.gain.copy_(1 / rewards.std(correction=0))
-    model.bias.copy_(-model.gain * rewards.mean())
+    own_scores = torch.cat([model(tokens) for tokens in episodes])
+    scores = accelerator.gather(own_scores)  # These are the scores of all processes.
+    model.gain.copy_(1 / scores.std(correction=0))
+    model.bias.copy_(-model.gain * scores.mean())
 
 
-# ---- 2. Fit the labels ----
-
-
-def backward_loss(model: Any, labels: Tensor, best: Tensor, micro_batch_size: int) -> float:
-    """Add up the gradient of the mean loss, one micro-batch at a time, and give that loss."""
-    total = torch.zeros((), device=labels.device)
-    # The processes are to average their gradients only once, in the last backward pass. A model
-    # that is shared by several has `no_sync` to put that off, and `nullcontext` does nothing.
-    no_sync = getattr(model, "no_sync", nullcontext)
-    micro_batches = torch.arange(len(labels)).split(micro_batch_size)
-    for rows in micro_batches:
-        is_last = rows is micro_batches[-1]
-        with nullcontext() if is_last else no_sync():
-            rewards = label_rewards(model, labels[rows])
-            loss = preference_loss(rewards, best[rows]).sum() / len(labels)
-            loss.backward()
-        total += loss.detach()
-    return reduce(total, "mean").item()  # This averages over the processes.
-
-
-def label_rewards(model: nn.Module, labels: Tensor) -> Tensor:
-    """Give the reward of each sample of each label. (B, N, T) -> (B, N)"""
-    rows = labels.flatten(0, 1)  # (B * N, T)
-    return model(rows).view(len(labels), -1)
-
-
-def preference_loss(rewards: Tensor, best: Tensor) -> Tensor:
-    """Give the paper's equation 1: the best sample should win a softmax. (B, N), (B,) -> (B,)"""
-    # (Detail 14, learning from ratings, is not in this file. See train_reward_accelerate.py.)
-    return nn.functional.cross_entropy(rewards, best, reduction="none")
-
-
-@torch.no_grad()
-def evaluate(model: nn.Module, labels: Tensor, best: Tensor, args: Args) -> float:
-    """Give the share of labels whose best sample gets the highest reward. Ties share the credit."""
-    parts = labels.split(args.micro_batch_size)
-    rewards = torch.cat([label_rewards(model, part) for part in parts])  # (B, N)
-    is_top = rewards == rewards.amax(1, keepdim=True)
-    credit = is_top / is_top.sum(1, keepdim=True)
-    accuracy = credit.gather(1, best[:, None]).mean().item()
-    PartialState().print(
-        f"\nAccuracy on {len(labels)} held-out labels: {accuracy:.1%}. "
-        f"Chance is {1 / labels.shape[1]:.1%}."
-    )
-    return accuracy
-
-
-# ---- Adam, as TensorFlow has it (the same in both stages) ----
-
-
-def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
-    """Take the run's step number t = 1, 2, ... at the rate `lr`, and clear the gradients."""
-    # Detail 8: Adam divides a step by sqrt(v), where v is a running mean of squared gradients.
-    #     PyTorch's divisor:     sqrt(v) / correction + eps
-    #     TensorFlow's divisor:  sqrt(v) / correction + eps / correction
-    # The original used TensorFlow's, which makes the first steps smaller. See OpenAI's core.py:627.
-    correction = math.sqrt(1 - 0.999**t)  # 0.999 is the decay of Adam's running mean.
-    settings = optimizer.param_groups[0]
-    settings["eps"] = 1e-5 / correction
-    settings["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-# ---- Queries and sampling (the same in both stages) ----
+# ---- For step 1: queries, and how a response is drawn (the same in both stages) ----
 
 PAD = -1  # No vocabulary has this id, so no real token can be taken for padding.
 
@@ -365,7 +301,7 @@ def sample_responses(
     for _ in range(length):
         hidden = hidden_states(lm.base_model, tokens, cache)[:, -1]  # (B, D)
         logits = output_layer(hidden) / temperature  # (B, V)
-        # If training has diverged, NaNs must not crash the draw: `train` stops with the cause.
+        # A NaN in the model's weights must not crash the draw, as `train` will stop and say so.
         probabilities = logits.softmax(1).nan_to_num(1.0)
         token = torch.multinomial(probabilities, 1)  # (B, 1)
         tokens = torch.cat([tokens, token], 1)
@@ -392,7 +328,74 @@ def hidden_states(
     return output.last_hidden_state
 
 
-# ---- Loading, checks and logs: none of this is RLHF ----
+# ---- 2. Fit the labels ----
+
+
+def backward_loss(model: Any, labels: Tensor, best: Tensor, micro_batch_size: int) -> float:
+    """Add up the gradient of the mean loss, one micro-batch at a time, and give that loss."""
+    total = torch.zeros((), device=labels.device)
+    # The processes are to average their gradients only once, in the last backward pass. A model
+    # that is shared by several has `no_sync` to put that off, and `nullcontext` does nothing.
+    no_sync = getattr(model, "no_sync", nullcontext)
+    micro_batches = torch.arange(len(labels)).split(micro_batch_size)
+    for rows in micro_batches:
+        is_last = rows is micro_batches[-1]
+        with nullcontext() if is_last else no_sync():
+            scores = label_rewards(model, labels[rows])
+            loss = preference_loss(scores, best[rows]).sum() / len(labels)
+            loss.backward()
+        total += loss.detach()
+    return reduce(total, "mean").item()  # This averages over the processes.
+
+
+def label_rewards(model: nn.Module, labels: Tensor) -> Tensor:
+    """Give the score of each sample of each label. (B, N, T) -> (B, N)"""
+    rows = labels.flatten(0, 1)  # (B * N, T)
+    return model(rows).view(len(labels), -1)
+
+
+def preference_loss(rewards: Tensor, best: Tensor) -> Tensor:
+    """Give the paper's equation 1: the best sample should win a softmax. (B, N), (B,) -> (B,)
+
+    `rewards` are the samples' scores r(x, y), which the paper calls by that name.
+    """
+    # (Detail 14, learning from ratings, is not in this file. See train_reward_accelerate.py.)
+    return nn.functional.cross_entropy(rewards, best, reduction="none")
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, labels: Tensor, best: Tensor, args: Args) -> float:
+    """Give the share of labels whose best sample gets the highest score. Ties share the credit."""
+    parts = labels.split(args.micro_batch_size)
+    scores = torch.cat([label_rewards(model, part) for part in parts])  # (B, N)
+    is_top = scores == scores.amax(1, keepdim=True)
+    credit = is_top / is_top.sum(1, keepdim=True)
+    accuracy = credit.gather(1, best[:, None]).mean().item()
+    PartialState().print(
+        f"\nAccuracy on {len(labels)} held-out labels: {accuracy:.1%}. "
+        f"Chance is {1 / labels.shape[1]:.1%}."
+    )
+    return accuracy
+
+
+# ---- Adam, as TensorFlow has it (the same in both stages) ----
+
+
+def adam_step(optimizer: torch.optim.Optimizer, lr: float, t: int) -> None:
+    """Take the run's step number t = 1, 2, ... at the rate `lr`, and clear the gradients."""
+    # Detail 8: Adam divides a step by sqrt(v), where v is a running mean of squared gradients.
+    #     PyTorch's divisor:     sqrt(v) / correction + eps
+    #     TensorFlow's divisor:  sqrt(v) / correction + eps / correction
+    # The original used TensorFlow's, which makes the first steps smaller. See OpenAI's core.py:627.
+    correction = math.sqrt(1 - 0.999**t)  # 0.999 is the decay of Adam's running mean.
+    settings = optimizer.param_groups[0]
+    settings["eps"] = 1e-5 / correction
+    settings["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+# ---- Loading, checks and logs ----
 
 # Other kinds of model may scale their logits or ignore a mask, which the code above does not know.
 MODEL_TYPES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
@@ -617,10 +620,12 @@ def check_args(args: Args, num_processes: int) -> Path:
 def check_scale(model: RewardModel, when: str) -> None:
     require(
         model.gain < 1e6,
-        f"normalising failed {when}: the rewards are all equal, or NaN. No model is saved. "
+        f"normalising failed {when}: the scores are all equal, or NaN. No model is saved. "
         "Raise --normalize-samples, or lower the learning rate.",
     )
 
+
+# ---- The labels: which of them train, and the tokens that the model reads ----
 
 OPENAI = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/"
 OPENAI_FILES = ("offline_5k.json", "offline_60k.json", "online_45k.json")
@@ -713,6 +718,9 @@ def tokens_of(part: str | list[int], tokenizer: Tokenizer, gpt2: Any) -> list[in
     return encode(tokenizer, gpt2.decode(ids))
 
 
+# ---- What the run writes ----
+
+
 def log(folder: Path, step: int, stats: dict[str, float]) -> None:
     append(folder / "metrics.jsonl", {"step": step, **stats})
     wandb.log({"global_step": step, **stats}, step=step)
@@ -721,7 +729,7 @@ def log(folder: Path, step: int, stats: dict[str, float]) -> None:
 def save_reward_model(
     model: RewardModel, classifier: Any, tokenizer: Tokenizer, label_dataset: str, folder: Path
 ) -> None:
-    """Save a stock classifier, whose logit plus `config.score_offset` is the reward."""
+    """Save a stock classifier, whose logit plus `config.score_offset` is the score."""
     config = classifier.config
     classifier.score.weight.data *= model.gain.item()
     config.score_offset = model.bias.item()

@@ -570,7 +570,8 @@ def adam_step(
 ) -> None:
     """Take one step at the rate `lr`, with no clipping, weight decay or warm-up."""
     settings = optimizer.param_groups[0]
-    parameters = settings["params"]
+    # A weight with no gradient stays as it is. All processes must agree on which those are.
+    parameters = [parameter for parameter in settings["params"] if parameter.grad is not None]
     if accelerator.num_processes > 1:
         add_up_gradients(parameters)
     gradients = [parameter.grad for parameter in parameters]
@@ -578,7 +579,8 @@ def adam_step(
     # Detail 8: TensorFlow's Adam adds epsilon to sqrt(v) before the bias correction, and PyTorch's
     # after it. That is PyTorch's Adam with a larger epsilon early on (32 times at t = 1), and so
     # smaller first steps. See OpenAI's core.py:627.
-    t = int(optimizer.state[parameters[0]].get("step", 0)) + 1
+    steps_taken = [state["step"] for state in optimizer.state.values()]  # for each weight
+    t = int(torch.stack(steps_taken).max()) + 1 if steps_taken else 1
     correction = math.sqrt(1 - settings["betas"][1] ** t)
     settings["eps"] = 1e-5 / correction if tensorflow_style else 1e-5
     settings["lr"] = lr

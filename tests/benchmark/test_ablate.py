@@ -12,8 +12,12 @@ import pytest
 import torch
 from lib.ablation import effects
 from lib.ablation.arms import BASE
+from lib.ablation.curve import plan_missing_points
 from lib.ablation.figures import figures_of
 from lib.ablation.measure import Measured
+from lib.launching.plans import Plan
+from lib.launching.runs import Run
+from lib.launching.snapshots import Code
 from toys import PACKAGE, ROOT, assert_plots, make_model, small_policy, small_reward, snapshot, write_jsonl
 
 from lm_human_preference_details.lib.messages import UserError
@@ -134,7 +138,7 @@ def test_differences_are_paired_by_seed():
 def test_reward_that_was_bought_with_kl_is_no_gain_and_less_kl_is_no_loss():
     found = verdicts(
         bought={"score": [1, 11.01, 20.99], "kl": [9, 9, 9]},
-        cautious={"score": [-1.5, 8.51, 18.49], "kl": [0.25, 0.25, 0.25]},
+        cautious={"score": [-1.2, 8.81, 18.79], "kl": [0.64, 0.64, 0.64]},
     )
     for arm in (found["bought"], found["cautious"]):
         assert arm["verdict"] == effects.UNCLEAR and arm["difference"] == pytest.approx(0)
@@ -144,6 +148,47 @@ def test_one_seed_beyond_the_base_s_curve_puts_an_arm_out_of_range():
     found = verdicts(worse={"score": [-2, 8, 18], "kl": [4, 4, 4]}, wild={"score": [0, 10, 20], "kl": [4, 17, 4]})
     assert (found["wild"]["verdict"], found["wild"]["difference"]) == ("out of range", None)
     assert "seed 2 has 17.00" in found["wild"]["note"] and effects.sorted_arms(found)[0] == "wild"
+
+
+def test_an_arm_far_from_every_point_of_the_curve_gets_no_verdict():
+    found = verdicts(far={"score": [0, 10, 20], "kl": [0.3, 0.3, 0.3]})
+    assert found["far"]["verdict"] == "out of range"
+
+
+def test_a_base_with_no_penalty_is_judged_by_its_snapshots():
+    """A straight line from the untrained model to the base's end would call the arm better."""
+    path = [{"update": 10, "score": [3, 3.1], "kl": [4, 4]}]
+    figures = {
+        BASE: {"score": [1, 1], "kl": [64, 64], "path": path},
+        "untrained": {"score": [0, 0], "kl": [0, 0]},
+        "arm": {"score": [2, 2.1], "kl": [4, 4]},
+    }
+    found = effects.judged(figures, [], has_penalty=False, seeds=[1, 2])
+    assert found["arm"]["verdict"] == "worse" and found[BASE]["curve"]["update-10"]["kl"] == [4, 4]
+
+
+@pytest.mark.parametrize(("beta", "planned"), [(0.2, ["fixed-beta-2"]), (0, ["only-48-episodes"])])
+def test_a_further_run_of_the_base_is_aimed_at_the_arms_that_are_far_from_its_curve(beta, planned):
+    options = {"rewards.kl_coef": beta, "rewards.trained_model": None, "ppo.batch_size": 16, "snapshot_interval": None}
+    options = {f"policy.{name}": value for name, value in options.items()}
+    base = Plan(BASE, "small", Code(), {"policy": []}, {"policy": options}, [])
+    Path("base/policy").mkdir(parents=True)
+    lines = [{"objective/kl": kl, "objective/kl_coef": beta} for kl in (0, 0.2, 0.6, 4)]
+    write_jsonl(Path("base/policy/metrics.jsonl"), lines)
+    results = {name: {"kl": [kl]} for name, kl in {BASE: 4, "near": 2.1, "far": 0.4, "too": 0.5, "idle": 0}.items()}
+    results[BASE]["curve"] = {"untrained": {"kl": [0]}}
+    assert [plan.name for plan in plan_missing_points(base, results, [Run(base, 1, Path("base"))])] == planned
+
+
+@pytest.mark.slow
+def test_on_the_mini_task_the_curve_gets_a_point_near_best_of_4():
+    argv = "--scripts --best-of 4 --kl-targets 0.7 --seeds 1 --episodes 512 --output out"
+    ablate.main([*argv.split(), "--", "--preset", "mini", "--task.penalty-reward-value", "None"])
+    results = results_in("out")
+    (kl,) = results["best-of-4"]["kl"]
+    near = [name for name, point in results[BASE]["curve"].items() if kl / 2 < point["kl"][0] < 2 * kl]
+    assert near and "kl-target-0.7" not in near and results["best-of-4"]["difference"] is not None
+    assert results[BASE]["entropy"] < results["best-of-4"]["entropy"] < results[BASE]["curve"]["untrained"]["entropy"]
 
 
 def episodes(*rewards, unended=()):
@@ -175,10 +220,25 @@ def test_brevity_and_brevity_plus_ten_give_one_verdict(toy, monkeypatch):
     flags = toy.small_flags("both", ..., task__response_length=24, policy__ppo__lr=1e-2)
     found = []
     for function in ("brevity", "brevity_plus_ten"):
-        argv = ["--scripts", "--best-of", "2", "--seeds", "1", "2", "--episodes", "64", "--jobs", "2"]
+        argv = [
+            "--scripts",
+            "--flag-arms",
+            "arm=--policy.ppo.lr 9e-3",
+            "--seeds",
+            "1",
+            "2",
+            "--episodes",
+            "64",
+            "--jobs",
+            "2",
+        ]
         ablate.main([*argv, "--true-reward", f"test_judge_rule:{function}", "--", *flags])
-        found.append(results_in("runs/ablation")["best-of-2"])
-    assert found[0]["interval"] == pytest.approx(found[1]["interval"], abs=1e-4) and min(found[0]["unended"]) > 0
+        found.append(results_in("runs/ablation")["arm"])
+    assert (
+        found[0]["interval"]
+        and found[0]["interval"] == pytest.approx(found[1]["interval"], abs=1e-4)
+        and min(found[0]["unended"]) > 0
+    )
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ def test_the_last_line_names_the_first_exercise_that_is_wrong_or_missing():
         ("is_real.cumsum(1) - 1", "is_real.cumsum(1)"),
         ("std(correction=0)", "std()"),
     )
-    assert check.next_step(marks) == "start with exercise 2, normalize, which is wrong"
+    assert check.next_step(marks) == "start with exercise 9, normalize, which is wrong"
     marks["preference_loss"] = UNWRITTEN, ""
     assert check.next_step(marks) == "start with exercise 1, preference_loss, which is not yet written"
 
@@ -142,3 +142,12 @@ def test_what_is_no_trainer_gets_a_message(text, words, tmp_path):
         (tmp_path / "copy.py").write_text(text)
     with pytest.raises(UserError, match=words):
         check.grade(tmp_path / "copy.py")
+
+
+def test_the_core_track_leaves_out_five_functions_and_the_rest_passes(tmp_path):
+    exercises.main(exercises.Args(tmp_path / "mine", core=True))
+    marks = {}
+    for stage in STAGES:
+        marks |= check.grade(tmp_path / f"mine/train_{stage}.py")
+    core = {"preference_loss", "shape_rewards", "estimate_advantages", "value_loss", "policy_loss"}
+    assert marked(marks, UNWRITTEN) == core and not marked(marks, WRONG)

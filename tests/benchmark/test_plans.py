@@ -60,7 +60,7 @@ def test_a_copy_s_own_option_can_be_swept(planned, capsys):
     assert "mine.py" in weak and "--ppo.ent-coef 1" in weak and "--ppo.ent_coef=5" in strong
     assert "--rewards.trained-model=runs/ablation/base/seed1/reward/model" in strong
     assert len(commands["few"]) == 2 and "ent" not in commands["base"][1].split("mini")[-1]
-    assert "| strong | mine.py | --policy.ppo.ent-coef 5.0 | the base's |" in capsys.readouterr().out
+    assert "| strong | mine.py | --policy.ppo.ent-coef 5.0 | the control's |" in capsys.readouterr().out
 
 
 def test_a_language_model_is_no_reward_model(planned):

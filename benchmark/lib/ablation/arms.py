@@ -37,7 +37,7 @@ class Arm:
         if self.diff:
             return f"ours, with {self.diff.name}"
         if self.copy and self.copy.resolve() in (PACKAGE, *(PACKAGE / name for name in SMALL_TRAINERS)):
-            return f"the base's own {self.copy.name}"
+            return f"the control's own {self.copy.name}"
         return str(self.copy) if self.copy else None
 
     def snapshot(self, ours: Code, target: Path) -> Code:

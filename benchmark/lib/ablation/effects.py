@@ -1,4 +1,4 @@
-"""Each arm's figures -> its verdict against the base, as entries of ablation.json and as tables."""
+"""Each arm's figures -> its verdict against the base, as entries of ablation.json."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student
 
-from lib import markdown
 from lib.ablation.arms import BASE
+from lib.ablation.curve import NEAR, is_near
 from lib.ablation.figures import Results
-from lib.ablation.measure import Method
 
 BETTER = "better"
 WORSE = "worse"
@@ -49,28 +48,43 @@ def seeds_to_settle(mean: float, deviation: float) -> str:
     return f"it would take over {MOST_SEEDS} seeds to settle a difference this small"
 
 
+def why_out_of_range(arm: dict[str, Any], curve: list[dict[str, Any]], seeds: Sequence[int]) -> str | None:
+    reach = np.max([point["kl"] for point in curve], axis=0)
+    for seed, kl, most in zip(seeds, arm["kl"], reach, strict=True):
+        if not kl <= most:
+            return f"seed {seed} has {kl:.2f} nats of KL, and the control's curve ends at {most:.2f}"
+    if not any(is_near(np.mean(arm["kl"]), np.mean(point["kl"])) for point in curve):
+        return f"no run of the control has ended within a factor of {NEAR} of its KL"
+    return None
+
+
+def interval_of(differences: np.ndarray) -> list[float] | None:
+    """The 95% interval of their mean."""
+    if len(differences) < 2:
+        return None
+    half = margin(differences.std(ddof=1), len(differences))
+    return [float(differences.mean() - half), float(differences.mean() + half)]
+
+
 def judge(arm: dict[str, Any], curve: list[dict[str, Any]], reward: str, seeds: Sequence[int]) -> dict[str, Any]:
     """The first point of the `curve` is the base."""
-    reach = np.max([point["kl"] for point in curve], axis=0)
-    beyond = [
-        f"seed {seed} has {kl:.2f}, and the base at most {most:.2f}"
-        for seed, kl, most in zip(seeds, arm["kl"], reach, strict=True)
-        if not kl <= most
-    ]
-    if beyond:
-        note = f"its KL is out of range: {'; '.join(beyond)}"
-        return {"verdict": OUT_OF_RANGE, "difference": None, "interval": None, "note": note}
-    each = gains(arm, curve, reward)
-    mean = float(each.mean())
-    if len(each) < 2:
-        return {"verdict": UNCLEAR, "difference": mean, "interval": None, "note": "one seed gives no interval"}
-    deviation = float(each.std(ddof=1))
-    half = margin(deviation, len(each))
-    verdict = BETTER if mean > half else WORSE if mean < -half else UNCLEAR
-    note = seeds_to_settle(mean, deviation) if verdict == UNCLEAR else ""
-    if arm["kl"] == curve[0]["kl"] and arm[reward] == curve[0][reward]:
-        note = "its figures are the base's own, so the change never acts or has no effect"
-    return {"verdict": verdict, "difference": mean, "interval": [mean - half, mean + half], "note": note}
+    if reason := why_out_of_range(arm, curve, seeds):
+        return {"verdict": OUT_OF_RANGE, "difference": None, "interval": None, "note": reason}
+    differences = gains(arm, curve, reward)
+    interval = interval_of(differences)
+    verdict = UNCLEAR
+    note = ""
+    if interval is None:
+        note = "one seed gives no interval"
+    elif interval[0] > 0:
+        verdict = BETTER
+    elif interval[1] < 0:
+        verdict = WORSE
+    elif arm["kl"] == curve[0]["kl"] and arm[reward] == curve[0][reward]:
+        note = "its figures are the control's own, so the change never acts or has no effect"
+    else:
+        note = seeds_to_settle(differences.mean(), differences.std(ddof=1))
+    return {"verdict": verdict, "difference": float(differences.mean()), "interval": interval, "note": note}
 
 
 def judged(figures: Results, curve_names: list[str], has_penalty: bool, seeds: Sequence[int]) -> Results:
@@ -94,29 +108,3 @@ def sorted_arms(results: Results) -> list[str]:
     """Those that are out of range come first, and then the worst."""
     differences = {name: arm["difference"] for name, arm in results.items() if name != BASE}
     return sorted(differences, key=lambda name: -math.inf if differences[name] is None else differences[name])
-
-
-def tables(results: Results, method: Method) -> str:
-    base = results[BASE]
-    reward = yardstick_of(results)
-    words = reward.replace("_", " ")
-    verdicts = []
-    for name in sorted_arms(results):
-        arm = results[name]
-        change = "" if arm["difference"] is None else f"{arm['difference']:+.3f}"
-        change += " ({:+.3f} to {:+.3f})".format(*arm["interval"]) if arm["interval"] else ""
-        verdicts.append([arm["label"], arm["verdict"], change, f"{np.mean(arm['kl']):.2f}", arm["note"]])
-    peaks = []
-    for arm in results.values():
-        if peak := arm.get("peak"):
-            columns = [peak[reward], peak["kl"], peak["update"], arm[reward]]
-            peaks.append([arm["label"], *(f"{np.mean(x):.3g} ({min(x):.3g} to {max(x):.3g})" for x in columns)])
-    unended = ", ".join(f"{arm['label']} {sum(arm['unended'])}" for arm in results.values())
-    paragraphs = [
-        *(f"Note that {caveat}." for caveat in base["caveats"]),
-        f"The base ends at {words} {np.mean(base[reward]):.3f} and KL {np.mean(base['kl']):.2f}.",
-        f"Of {method.count * len(base['kl'])} responses, these did not end: {unended}.",
-        markdown(["Arm", "Verdict", f"Change in {words} at equal KL (95% interval)", "KL", "Note"], verdicts),
-        markdown(["Arm", f"Highest {words} (range over seeds)", "At KL", "At update", f"Final {words}"], peaks),
-    ]
-    return "\n\n".join(filter(None, paragraphs))

@@ -8,7 +8,7 @@ import torch
 from lib.ablation.measure import Episodes, Measured
 
 Results = dict[str, dict[str, Any]]  # An arm's name gives its figures, and each of those has a value for each seed.
-MEANS = ("kl", "score", "true_reward", "own_score")
+MEANS = ("kl", "entropy", "score", "true_reward", "own_score")
 
 
 def figures_of(measured: dict[str, list[Measured]], fixed_penalty: float | None) -> Results:
@@ -52,13 +52,13 @@ def figures_of_run(run: Measured, penalty: float) -> dict[str, Any]:
     """Those of the final policy. With snapshots, also those of each, and of the best."""
     figures = means(run.final, penalty)
     if not run.snapshots:
-        return figures
+        return figures | {"samples": run.samples}
     path = {update: means(episodes, penalty) for update, episodes in run.snapshots.items()}
     # The highest of several noisy figures is too high, so other episodes choose the policy.
     reward = "true_reward" if "true_reward" in figures else "score"
     best = max(run.second_draw, key=lambda update: means(run.second_draw[update], penalty)[reward])
     peak = {"update": best, **path.get(best, figures)}
-    return figures | {"path": path, "peak": peak}
+    return figures | {"samples": run.samples, "path": path, "peak": peak}
 
 
 def by_seed(seeds: list[Any]) -> Any:

@@ -34,6 +34,7 @@ from lm_human_preference_details.lib.options import changed, flatten
 from lm_human_preference_details.mini.rule import true_reward as mini_rule
 
 Episodes = dict[str, Tensor]  # A figure's name gives its value for each episode.
+SAMPLES = 4  # that are shown of each arm
 OWN_SCORES = Path(__file__).with_name("own_scores.py")
 UNSEEN = {"mini/queries.txt": "mini/unseen_queries.txt", "demo/prompts.txt": "demo/unseen_prompts.txt"}
 
@@ -43,6 +44,7 @@ class Measured:
     """One run. Its policies go by the update after which they were saved."""
 
     final: Episodes
+    samples: list[list[str]] = field(default_factory=list)  # a few of its queries, each with its response
     last_update: int = 0
     snapshots: dict[int, Episodes] = field(default_factory=dict)
     second_draw: dict[int, Episodes] = field(default_factory=dict)  # of the snapshots and the final policy
@@ -142,7 +144,8 @@ class Yardstick:
         return ppo.Scorer(model, self.inputs.tokenizer, self.args.ppo.micro_batch_size, self.accelerator)
 
     def measure(self, run: Run) -> Measured:
-        measured = Measured(self.episodes(run.model))
+        final = self.episodes(run.model)
+        measured = Measured(final, self.samples(final))
         folders = run.last_stage.glob("snapshots/update-*")
         snapshots = {int(folder.name.removeprefix("update-")): folder for folder in folders}
         if not snapshots:
@@ -169,12 +172,17 @@ class Yardstick:
             "queries": queries,
             "responses": rollout.responses,
             "kl": rollout.kl,
+            "entropy": -rollout.logprobs.sum(1),
             "score": ppo.score_responses(self.scorer, queries, rollout.responses, task, prompts),
             "is_penalised": ~ended & (task.penalty_reward_value is not None),
         }
         if self.method.function or self.classifier:
             episodes["true_reward"] = self.true_rewards(queries, truncated, prompts)
         return {name: values.cpu() for name, values in episodes.items()}
+
+    def samples(self, episodes: Episodes) -> list[list[str]]:
+        queries, responses = self.stream.prompts.as_text(episodes["queries"], episodes["responses"])
+        return [[query, response] for query, response in zip(queries, responses, strict=True)][:SAMPLES]
 
     def true_rewards(self, queries: Tensor, responses: Tensor, prompts: data.Prompts) -> Tensor:
         """With no penalty yet. Double precision keeps a large constant in them from rounding the rest away."""
@@ -210,7 +218,8 @@ class Yardstick:
             episodes = {name: values[best, queries] for name, values in stacked.items()}
             kl = math.log(N) - (N - 1) / N  # This is an upper bound, which is exact if no two samples are the same.
             episodes["kl"] = torch.full([self.method.count], kl)
-            found[N] = Measured(episodes)
+            episodes["entropy"] -= kl  # It was the surprise of the base model, which is the entropy plus the KL.
+            found[N] = Measured(episodes, self.samples(episodes))
         return found
 
 

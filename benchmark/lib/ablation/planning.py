@@ -80,6 +80,8 @@ def plan_dpo(beta: float, base: Plan, flags: list[Flag], processes: int) -> Plan
 
 def vary(base: Plan, name: str, changes: dict[str, float | None]) -> Plan:
     """The base's PPO again, on the base's reward model, with other values for these of its options."""
+    if base.all_options["policy.snapshot_interval"]:  # Only its end is a point of the curve.
+        changes = changes | {"snapshot_interval": None}
     flags = [f"--{option.replace('_', '-')}={value}" for option, value in changes.items()]
     options = {f"policy.{option}": value for option, value in changes.items()}
     return Plan(

@@ -76,8 +76,8 @@ def small_preset(preset: str, package: str) -> list[Flag]:
         words = []
     else:
         raise UserError(
-            f"the small scripts have no preset {preset}. docs/small.md has the flags for the paper's tasks and for "
-            "files of your own. To try an edit under this preset, make it in the full scripts, and give --variants."
+            f"the small scripts have no preset {preset}. To try an edit under it, carry the edit to the full "
+            "scripts, and give it as --variants. docs/scaling.md shows how."
         )
     return [Flag(flag.words, is_typed=False) for flag in read_flags(words)]
 

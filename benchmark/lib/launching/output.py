@@ -28,9 +28,11 @@ class Output:
         self.snapshots = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / SNAPSHOTS))
         self.snapshots = self.snapshots.resolve()
         self.codes: dict[str, Code] = {}
+        self.runs: list[str] = []
         self.caveats: list[str] = []  # what the verdict must say of the code that it is about
         self.has_trained = False
         self.is_resumed = False
+        self.has_ended = False
         self.is_submitted = False  # its runs go on under SLURM after the command has ended
 
     def choose_code(self, codes: dict[str, Code]) -> dict[str, Code]:
@@ -56,16 +58,16 @@ class Output:
         return codes if has_snapshots and has_long_run else {}
 
     def begin_training(self, runs: list[Run]) -> None:
-        self.has_trained = True
-        state = {
-            "format_version": 1,
-            "command": self.command,
-            "codes": {name: asdict(code) for name, code in self.codes.items()},
-            "runs": [str(run.folder.relative_to(self.folder)) for run in runs],
-        }
-        write_json(self.unfinished, state)
+        self.runs += [str(run.folder.relative_to(self.folder)) for run in runs]
+        self.has_trained |= not all(run.is_finished for run in runs)
+        if self.has_trained and not self.has_ended:
+            codes = {name: asdict(code) for name, code in self.codes.items()}
+            state = {"format_version": 1, "command": self.command, "codes": codes, "runs": self.runs}
+            write_json(self.unfinished, state)
 
     def end(self) -> None:
+        """From now on, the same command begins anew."""
+        self.has_ended = True
         if (self.has_trained or self.is_resumed) and not self.is_submitted:
             self.unfinished.unlink(missing_ok=True)
 

@@ -205,13 +205,13 @@ def differences(plan: Plan, base: Plan) -> list[str]:
 
 def reward_model_of(plan: Plan) -> str:
     if plan.shares_reward_model:
-        return "the base's"
+        return "the control's"
     if given := plan.all_options.get(TRAINED_MODEL):
         return shown(given)
     return "its own" if "reward" in plan.options else "none"
 
 
-def table_of(plans: list[Plan], base: Plan, scripts: dict[str, str]) -> str:
+def table_of(plans: list[Plan], base: Plan, scripts: dict[str, str], control_name: str = "") -> str:
     """`scripts` names the code of each arm that does not run ours unchanged."""
     rows = []
     for plan in plans:
@@ -219,5 +219,6 @@ def table_of(plans: list[Plan], base: Plan, scripts: dict[str, str]) -> str:
         copies = [Path(copy).name for copy in plan.code.copies]
         if copies and Path(script).is_dir():
             script += f" ({' and '.join(copies)})"
-        rows.append([plan.name, script, " ".join(differences(plan, base)), reward_model_of(plan)])
-    return markdown(["Arm", "Script", "Options that differ from the base's", "Reward model"], rows)
+        name = f"{control_name} (the control)" if control_name and plan is base else plan.name
+        rows.append([name, script, " ".join(differences(plan, base)), reward_model_of(plan)])
+    return markdown(["Arm", "Script", "Options that differ", "Reward model"], rows)

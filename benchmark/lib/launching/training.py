@@ -52,8 +52,7 @@ def keep_tiny_runs_on_the_cpu() -> None:
 def train(runs: list[Run], launching: Launching, output: Output) -> None:
     """Afterwards, each run has either finished or got a `problem`. A base must stand before the runs that need it."""
     make_room(runs, [launching.processes, launching.at_once > 1])
-    if not all(run.is_finished for run in runs):
-        output.begin_training(runs)
+    output.begin_training(runs)
     stop = threading.Event()
     futures: dict[Path, Future] = {}
 
