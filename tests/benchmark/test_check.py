@@ -84,7 +84,7 @@ def test_a_wrong_exercise_is_shown_its_input_both_answers_and_the_passage():
     for words in ("rewards = [[1, 0, 8]]", "right: [[1.64, 1.6, 4]]", "yours: [[6.16, 5.2, 4]]", "Estimating the"):
         assert words in marks["estimate_advantages"][1]
     # The larger losses are -1.2, -1 and 1.1, and the smaller -1.5, -1.6 and 1.1.
-    for words in ("advantages = [[1, 2, -1]]", "right: -0.3667", "yours: -0.6667", "detail 26"):
+    for words in ("advantages = [[1, 2, -1]]", "right: -0.3667", "yours: -0.6667", "The ratio and the clip"):
         assert words in marks["policy_loss"][1]
 
 
