@@ -99,7 +99,9 @@ def arms_of(args: Args, folder: Path) -> Iterator[tuple[str, ModuleType | Path, 
 
 def measure(name: str, source: ModuleType | Path, flags: list[str], task: Task, args: Args) -> dict[str, Any]:
     optimum = task.optimum(args.kl_coef, args.entropy_coef)
-    whole, paths, predicted = kl(task.rho, optimum), [], []
+    whole = kl(task.rho, optimum)
+    paths = []
+    predicted = []
     trainer: Trainer = trainer_in(source) if isinstance(source, Path) else nullcontext(source)
     with trainer as script:
         for seed in args.seeds:

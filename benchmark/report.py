@@ -24,7 +24,9 @@ from lib.reporting.verdict import MAIN, NOT_LOGGED, TOO_WIDE, Verdict, judge
 from lm_human_preference_details.lib.messages import UserError
 from lm_human_preference_details.lib.runs.discovery import PRESET_LABELS
 
-MATCH, REGRESSION, INCOMPARABLE = 0, 1, 2
+MATCH = 0
+REGRESSION = 1
+INCOMPARABLE = 2
 OPENAI = "OpenAI's code"
 # The last three are the score again, summed or predicted.
 DEPEND_ON_LABELS: tuple[str, ...] = (curves.REWARD_LOSS, "objective/score", "objective/score_total")
@@ -101,7 +103,8 @@ def against_mini(group: list[Logged]) -> Comparison:
     is_finished = all(len(run.values.get("step", ())) == mini.openai_curves()[MAIN[0]].shape[1] for run in group)
     for verdict in verdicts:
         if verdict.outcome == "match" and not is_finished:
-            verdict.outcome, verdict.reason = "not judged", "a run has not finished"
+            verdict.outcome = "not judged"
+            verdict.reason = "a run has not finished"
     return Comparison(group, OPENAI, mini.bands(PANELS), verdicts)
 
 
@@ -115,7 +118,8 @@ def against_published(task: str, group: list[Logged], stand_in: bool) -> Compari
     verdicts = [start.with_start(verdict, points or []) for verdict in judge(bands, ours)]
     for verdict in verdicts:
         if stand_in and verdict.metric in DEPEND_ON_LABELS:
-            verdict.outcome, verdict.reason = "not judged", DEPENDS
+            verdict.outcome = "not judged"
+            verdict.reason = DEPENDS
     return Comparison(group, OPENAI, bands, verdicts, points)
 
 
@@ -147,7 +151,8 @@ def conclusion(found: Comparison, pairs: list[Pair]) -> tuple[int, str]:
 
 
 def describe(run: Logged) -> str:
-    done, code = len(run.values.get("step", ())), str(run.config.get("code.script") or "unknown")[:12]
+    done = len(run.values.get("step", ()))
+    code = str(run.config.get("code.script") or "unknown")[:12]
     return f"`{run.path}`: seed {run.seed}, {done} of {run.total_steps(MAIN[0])} updates, code {code}"
 
 
@@ -158,7 +163,8 @@ def table(verdicts: list[Verdict]) -> str:
 
 def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Args) -> tuple[int, str]:
     baseline = [run for run in baseline if settings.task_of(run) == task] or baseline
-    limits, pairs = other_settings(task, group, baseline, args), pair_up(group, baseline)
+    limits = other_settings(task, group, baseline, args)
+    pairs = pair_up(group, baseline)
     if baseline:
         found = against_baseline(group, baseline, pairs)
     else:
@@ -166,7 +172,8 @@ def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Ar
     code, sentence = conclusion(found, pairs)
     if limits := args.caveats + limits + limits_of(task, found):
         sentence = sentence.replace(",", f" ({'; '.join(limits)}),", 1)
-    title, picture = f"{task}: our runs against {found.reference}", f"{task.replace(' ', '_')}.png"
+    title = f"{task}: our runs against {found.reference}"
+    picture = f"{task.replace(' ', '_')}.png"
     draw(args.output / picture, f"{title}\n{STAND_IN}" if args.stand_in_data else title, found)
 
     notes = [STAND_IN] if args.stand_in_data else []
@@ -183,7 +190,9 @@ def report_task(task: str, group: list[Logged], baseline: list[Logged], args: Ar
 
 
 def main(args: Args) -> int:
-    groups, codes, sections = defaultdict(list), [], []
+    groups = defaultdict(list)
+    codes = []
+    sections = []
     try:
         (args.output / "report.md").unlink(missing_ok=True)  # an earlier verdict must not outlast a failure
         if args.baseline and args.stand_in_data:
@@ -198,7 +207,8 @@ def main(args: Args) -> int:
             try:
                 code, section = report_task(task, group, baseline, args)
             except UserError as error:
-                code, section = INCOMPARABLE, f"## {task}: cannot be compared.\n\n{error}"
+                code = INCOMPARABLE
+                section = f"## {task}: cannot be compared.\n\n{error}"
             codes.append(code)
             sections.append(section)
         (args.output / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")

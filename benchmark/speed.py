@@ -76,7 +76,8 @@ def in_fresh_process(contestant: Callable[[Workload], dict[str, Any]], workload:
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second of the best of several large matrix products."""
-    size, best = 8192 if device.type == "cuda" else 2048, 0.0
+    size = 8192 if device.type == "cuda" else 2048
+    best = 0.0
     a, b, product = torch.randn(3, size, size, device=device, dtype=dtype)
     for _ in range(12):
         start = time.perf_counter()
@@ -87,7 +88,9 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def necessary_flops(config: GPT2Config, query_lengths: list[int], epochs: int) -> float:
     """Of one update: matrix products on real tokens, logits for responses alone, backward as twice forward."""
-    D, layers, R = config.n_embd, config.n_layer, RESPONSE_LENGTH
+    D = config.n_embd
+    layers = config.n_layer
+    R = RESPONSE_LENGTH
 
     def transformer(tokens: int) -> int:
         return layers * (24 * D * D * tokens + 2 * D * tokens * tokens)
@@ -98,7 +101,8 @@ def necessary_flops(config: GPT2Config, query_lengths: list[int], epochs: int) -
 
 
 def measure_ppo(workload: Workload, config: GPT2Config, with_trl: bool) -> dict[str, Any]:
-    device, dtype = runs.connect(tf32=workload.tf32).device, torch.bfloat16 if workload.bf16 else torch.float32
+    device = runs.connect(tf32=workload.tf32).device
+    dtype = torch.bfloat16 if workload.bf16 else torch.float32
     rate = matrix_rate(device, dtype)
     ours = in_fresh_process(contestants.our_ppo, workload)
     rate = max(rate, matrix_rate(device, dtype))

@@ -69,7 +69,8 @@ def main(args: Args) -> None:
     found = curves.find_runs(args.run_dirs)
     cache = Path(openrlbenchmark.__path__[0], "dataset", args.entity, args.project)
     cache.mkdir(parents=True, exist_ok=True)
-    database, tables = peewee.SqliteDatabase(str(cache / "offline.sqlite")), [OfflineRun, OfflineRunTag, Tag]
+    database = peewee.SqliteDatabase(str(cache / "offline.sqlite"))
+    tables = [OfflineRun, OfflineRunTag, Tag]
     with database, database.bind_ctx(tables):
         database.create_tables(tables)
         for run in found:

@@ -14,6 +14,7 @@ Options that both stages have are given once, and the others as --reward.* and -
 train_both_accelerate.py takes the same flags. It adds resuming, chat models and LoRA.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,10 @@ def train(args: Args) -> Path:
     train_policy.require(
         policy_args.rewards.trained_model is None,
         "this script trains its own reward model. To use another, run train_policy.py.",
+    )
+    train_policy.require(
+        not (args.track and (os.getenv("WANDB_SWEEP_ID") or os.getenv("WANDB_RUN_ID"))),
+        "a W&B sweep or WANDB_RUN_ID allows one run, and the two stages need two. Track one script.",
     )
     train_policy.check_args(policy_args, accelerator.num_processes)
 

@@ -9,6 +9,7 @@ the others as --reward.* and --policy.*.
 
 import gc
 import io
+import os
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from accelerate import Accelerator
 from lm_human_preference_details import train_policy_accelerate as train_policy
 from lm_human_preference_details import train_reward_accelerate as train_reward
 from lm_human_preference_details.lib import checks, runs
-from lm_human_preference_details.lib.inputs import load_policy_texts
+from lm_human_preference_details.lib.inputs import checked_start, load_policy_texts
 from lm_human_preference_details.lib.options import Free, changed
 
 
@@ -88,10 +89,12 @@ def check_policy_stage(args: train_policy.Args, reward_args: train_reward.Args, 
     """Try the second stage's options and texts now: a mistake must not wait for the first."""
     queries = reward_args.label_dataset if args.task.query_dataset is None else args.task.query_dataset
     with redirect_stdout(io.StringIO()):
-        args = runs.checked_start(args, "policy", train_policy.preset_args, accelerator)
+        args = checked_start(args, "policy", train_policy.preset_args)
+        checks.check_policy_settings(args, accelerator.num_processes)
         untried = None if reward_args.normalizes else queries  # or the first stage reads them
-        for texts in filter(None, load_policy_texts(args, untried, args.rename_fields, {})[:3]):
-            train_policy.QueryStream(texts, args.task, accelerator.device)
+        texts = load_policy_texts(args, untried, args.rename_fields, {})
+        for source in filter(None, (texts.queries, texts.held_out, texts.previews)):
+            train_policy.QueryStream(source, args.task, accelerator.device)
 
 
 def train(args: Args) -> Path:
@@ -102,6 +105,8 @@ def train(args: Args) -> Path:
     policy_args = train_policy.Args(**stage_args(args, args.policy))
     if args.policy.rewards.trained_model or args.policy.rewards.function or args.policy.rewards.good_class:
         raise checks.UserError("this script trains its own reward model. For another, run train_policy_accelerate.py.")
+    if reward_args.track and policy_args.track and os.getenv("WANDB_SWEEP_ID"):
+        raise checks.UserError("a trial of a W&B sweep is one run. Track only one stage, as with --policy.track.")
     check_copies()
     if args.task.query_dataset is None and not isinstance(labels := args.reward.label_dataset, str | None):
         policy_args.task = replace(args.task, query_dataset=labels)  # labels from Python have no path

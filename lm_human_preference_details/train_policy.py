@@ -127,7 +127,7 @@ def train(args: Args) -> Path:
     synced_policy = accelerator.prepare(policy)  # This wrapper averages gradients over processes.
     optimizer = torch.optim.Adam(policy.parameters(), fused=True)
     if accelerator.is_main_process:
-        start_logs(folder, run_config(args, reward_model))
+        tracker = start_logs(folder, run_config(args, reward_model))
 
     ppo = args.ppo
     kl_coef = args.rewards.kl_coef  # This is beta.
@@ -171,7 +171,7 @@ def train(args: Args) -> Path:
         stats["lr"] = lr
         stats["elapsed/time"] = time.time() - start_time
         if accelerator.is_main_process:
-            log(folder, update, stats, args)
+            log(folder, tracker, update, stats, args)
             log_samples(folder, update, num_updates, queries, rollout, scores, kl_coef, tokenizer)
             if args.snapshot_interval and (update + 1) % args.snapshot_interval == 0:
                 save_policy(policy, tokenizer, folder / f"snapshots/update-{update + 1}")
@@ -188,7 +188,8 @@ def train(args: Args) -> Path:
 
     if accelerator.is_main_process:
         save_policy(policy, tokenizer, folder / "model")
-        wandb.finish()
+        if tracker:
+            tracker.finish()
     return folder / "model"
 
 
@@ -662,6 +663,7 @@ def load_model(kind: Any, name: str, **options: Any) -> Any:
     with failing_with(f"could not load the model {name}"):
         config = hf.AutoConfig.from_pretrained(path, trust_remote_code=False, **options)
         require(config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
+        require(not getattr(config, "quantization_config", None), f"{name} must not be quantised.")
         if getattr(config, "activation_function", None) == "gelu_new":
             config.activation_function = "gelu_pytorch_tanh"  # It is the same, only faster.
         model, report = kind.from_pretrained(
@@ -752,7 +754,15 @@ def check_queries(first: list[list[int]]) -> None:
 
 def check_positive(options: object, *names: str) -> None:
     for name in names:
-        require(getattr(options, name) > 0, f"{name} must be above 0.")
+        value = getattr(options, name, None)
+        require(value is None or 0 < value < math.inf, f"{name} must be above 0.")
+
+
+def check_range(options: object, *names: str, most: float = sys.float_info.max) -> None:
+    for name in names:
+        value = getattr(options, name, 0)
+        require(value >= 0, f"{name} must be 0 or more.")
+        require(value <= most, f"{name} must be {most:g} or less.")
 
 
 def check_finite(model: nn.Module, when: str) -> None:
@@ -774,7 +784,8 @@ def digest(name: str) -> str | None:
     return total.hexdigest()
 
 
-def start_logs(folder: Path, config: dict[str, Any]) -> None:
+def start_logs(folder: Path, config: dict[str, Any]) -> Any:
+    """Write config.json. With --track, give a new W&B run, which leaves any other open one alone."""
     config["format_version"] = 1
     config["exp_name"] = Path(__file__).stem
     config["code"] = {"script": digest(__file__)}
@@ -788,10 +799,13 @@ def start_logs(folder: Path, config: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "config.json", "x") as file:  # Of two runs, only one can create it.
             json.dump(config, file, indent=2)
-    mode: Any = None if config["track"] else "disabled"
-    wandb.init(project="lm-human-preference-details", config=config, mode=mode)
     state = PartialState()
     print(f"Training on {state.num_processes} x {state.device.type}, in float32, into {folder}")
+    if not config["track"]:
+        return None
+    project = os.getenv("WANDB_PROJECT") or "lm-human-preference-details"
+    with failing_with("W&B did not start"):
+        return wandb.init(project=project, config=config, reinit="create_new")
 
 
 def append(file: Path, record: dict[str, Any]) -> None:
@@ -805,6 +819,12 @@ def check_args(args: Args, num_processes: int) -> Path:
     ppo = args.ppo
     check_positive(task, "query_length", "response_length", "temperature")
     check_positive(ppo, "total_episodes", "micro_batch_size", "nminibatches", "noptepochs")
+    check_positive(args.rewards, "kl_target")
+    check_positive(args, "snapshot_interval")
+    check_range(task, "truncate_after")
+    check_range(args.rewards, "kl_coef")
+    check_range(ppo, "lr", "vf_coef", "cliprange", "cliprange_value")
+    check_range(ppo, "gamma", "lam", most=1)
     require(
         not args.rewards.kl_target or args.rewards.kl_horizon > ppo.batch_size / 5,
         "--rewards.kl-horizon must be above a fifth of the batch, or beta could turn negative.",
@@ -844,7 +864,7 @@ def run_config(args: Args, reward_model: Any) -> dict[str, Any]:
     return config
 
 
-def log(folder: Path, update: int, stats: dict[str, float], args: Args) -> None:
+def log(folder: Path, tracker: Any, update: int, stats: dict[str, float], args: Args) -> None:
     episodes = (update + 1) * args.ppo.batch_size
     line = {
         **stats,
@@ -864,7 +884,8 @@ def log(folder: Path, update: int, stats: dict[str, float], args: Args) -> None:
             line[f"{name}_avg"] = stats[name]
     line["objective/scores"] = stats["objective/score"]
     line["global_step"] = update
-    wandb.log(line, step=update)
+    if tracker:
+        tracker.log(line, step=update)
 
 
 def log_samples(

@@ -43,14 +43,12 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.activations import NewGELUActivation
-from tyro.conf import Suppress
 
 from lm_human_preference_details.lib import checks, data, models, runs
 from lm_human_preference_details.lib.inputs import PolicyInputs, load_policy_inputs
 from lm_human_preference_details.lib.messages import say
 from lm_human_preference_details.lib.options import (
     Count,
-    Default,
     Fraction,
     Free,
     NonNegative,
@@ -80,9 +78,10 @@ class Task:
     truncate_token: int | str | None = "."
     """PPO scores a response up to this token: its text, or its id in the base model's vocabulary"""
     truncate_after: Whole = 16  # the first index at which the truncation token counts
-    penalty_reward_value: float | None = Default(-1.0)
-    """the score of a response that does not end; the default is lowered for an outside reward"""
-    lower_penalty: Suppress[bool] = False  # whether it is; this is worked out, and is no flag
+    penalty_reward_value: float | Literal["auto", "lowest"] | None = "auto"
+    """the score of a response that does not end; lowest: 1 below its batch's lowest score, and -1
+    at most; auto: -1 with our own reward models, and lowest with a function or another classifier
+    """
     temperature: Positive = 0.7  # divides the logits
     stop_at_eos: bool = False  # a response ends at its first end token
     chat_template: Literal["auto", "on", "off"] = "off"
@@ -101,7 +100,8 @@ class CommonArgs:
     seed: int = 1  # fixes every random draw
     exp_name: Free[str | None] = None  # the experiment's name in W&B; None: that of the script
     track: Free[bool] = False  # log to Weights & Biases
-    wandb_project_name: Free[str] = "lm-human-preference-details"  # the W&B project
+    wandb_project_name: Free[str | None] = None
+    """the W&B project; None: $WANDB_PROJECT, or else lm-human-preference-details"""
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
@@ -270,14 +270,14 @@ def train(args: Args) -> Path:
     """Train the policy, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
     torch.manual_seed(args.seed)  # We draw nothing from this generator, but an edit of yours may.
-    args = runs.checked_start(args, "policy", preset_args, accelerator)
-    args, inputs = load_policy_inputs(args, accelerator)
+    inputs = load_policy_inputs(args, preset_args, accelerator)
+    args = inputs.args  # Every option that was left open now has its value.
     stream = QueryStream(inputs.texts, args.task, accelerator.device)
-    monitor = Monitor(args, inputs, stream, accelerator)
+    monitor = Monitor(inputs, accelerator)
     with runs.Run("policy", args, accelerator, inputs) as run:
         if run.finished:
             return run.model_dir
-        policy, ref_lm, scorer = load_models(args, inputs, accelerator)  # pi, rho and r
+        policy, ref_lm, scorer = load_models(inputs, accelerator)  # pi, rho and r
         parameters = trainable_parameters(policy, policy.lm.base_model, args.num_frozen_layers)
         optimizer = torch.optim.Adam(parameters, fused=True)
         state = run.start(policy, optimizer) or {}  # A run that continues has one.
@@ -294,13 +294,13 @@ def train(args: Args) -> Path:
             lr = ppo.lr * (1 - update / num_updates)
 
             # 1. Sample a response to each query.
-            queries, contexts = stream.next_batch(ppo.batch_size)
+            queries, contexts, prompts = stream.next_batch(ppo.batch_size)
             key = (args.seed, "rollout", update)
             noise = gumbel_noise(policy.lm, ppo.batch_size, task.response_length, *key)
             rollout = collect_rollout(policy, ref_lm, contexts, noise, args, accelerator)
 
             # 2. Score each episode.
-            scores = score_responses(scorer, queries, rollout.responses, task, stream.prompts)
+            scores = score_responses(scorer, queries, rollout.responses, task, prompts)
 
             # 3. Turn the scores into a reward for each token.
             rewards = shape_rewards(scores, rollout, kl_coef)
@@ -325,8 +325,9 @@ def train(args: Args) -> Path:
                 adam_step(optimizer, lr, args.use_tensorflow_adam, accelerator)
 
             # Report the update, and steer beta.
-            stats = statistics(update, rollout, scores, kl_coef, step_stats, policy.end_tokens)
-            monitor.report(update, {**stats, "lr": lr}, queries, rollout, scores, rewards)
+            metrics = statistics(update, rollout, scores, kl_coef, step_stats, policy.end_tokens)
+            metrics["lr"] = lr
+            monitor.report(update, metrics, prompts, queries, rollout, scores, rewards)
             kl_coef = adapt_kl_coef(kl_coef, rollout.kl.mean().item(), args)
             run.end_step(update, {"kl_coef": kl_coef, "query_position": stream.position})
 
@@ -487,9 +488,9 @@ def score_responses(
     penalty: Any = task.penalty_reward_value
     if penalty is None:
         return scores
-    if task.lower_penalty:
+    if penalty == "lowest":
         # A function or an outside classifier has a scale of its own, on which -1 may be high.
-        penalty = (scores.min() - 1).clamp(max=penalty)
+        penalty = (scores.min() - 1).clamp(max=-1)
     # Detail 20: people judged only responses that had ended, so any other gets a low score.
     # See OpenAI's lm_tasks.py:58.
     return torch.where(ended, scores, penalty)
@@ -923,8 +924,8 @@ class QueryStream:
         checks.check_queries(self.query_at, texts, task)
         texts.counts.clear()
 
-    def next_batch(self, size: int) -> tuple[Tensor, Tensor]:
-        """Give the next queries (B, Q), and the contexts (B, C) in which the policy reads them."""
+    def next_batch(self, size: int) -> tuple[Tensor, Tensor, data.Prompts]:
+        """Give the next queries (B, Q), the policy's contexts (B, C), and the texts behind them."""
         taken: list[tuple[int, list[int]]] = []
         while missing := size - len(taken):
             for number, query in self.queries_at(self.position, missing):
@@ -932,15 +933,15 @@ class QueryStream:
                     taken.append((number, query))
             self.position += missing
         queries = [query for _, query in taken]
-        self.prompts = self.texts.prompts([number for number, _ in taken])
+        prompts = self.texts.prompts([number for number, _ in taken])
         # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The
         # reward model reads the bare query, as its labels had it. See OpenAI's lm_tasks.py:73.
         contexts = [self.prefix + query + self.suffix for query in queries]
         if self.texts.format.special_tokens and any(self.affixes):
             # Detail 34: today's models read the ids that their stock tokenizer or chat template
             # gives for the whole text, as they will in use. A bare query is that already.
-            contexts = self.prompts.contexts(queries, *self.affixes)
-        return pad_left(queries, self.device), pad_left(contexts, self.device)
+            contexts = prompts.contexts(queries, *self.affixes)
+        return pad_left(queries, self.device), pad_left(contexts, self.device), prompts
 
     def queries_at(self, position: int, count: int) -> list[tuple[int, list[int]]]:
         """Give the number of each of `count` texts, and its query."""
@@ -1200,12 +1201,9 @@ def trainable_parameters(
 # ---- This stage's models, and its options that are off by default ----
 
 
-def load_models(
-    args: Args,
-    inputs: PolicyInputs,
-    accelerator: Accelerator,
-) -> tuple[Policy, Any, Any]:
+def load_models(inputs: PolicyInputs[Args], accelerator: Accelerator) -> tuple[Policy, Any, Any]:
     """Give the policy pi, the frozen base model rho, and what gives the scores r."""
+    args = inputs.args
     if args.initial_policy:
         lm = load_model(AutoModelForCausalLM, args.initial_policy, accelerator)
         ref_lm = load_model(AutoModelForCausalLM, args.base_model, accelerator, args.frozen_dtype)
@@ -1214,8 +1212,8 @@ def load_models(
     else:
         lm, ref_lm = load_twice(args, accelerator, args.frozen_dtype)
     loaded = [lm, ref_lm]
-    if args.rewards.function:
-        scorer: Any = partial(function_scores, inputs, accelerator)
+    if inputs.reward_function:
+        scorer: Any = partial(function_scores, inputs.reward_function, accelerator)
     else:
         scorer = Scorer(
             inputs.reward_model,
@@ -1247,18 +1245,17 @@ def classifier_scores(
 
 
 def function_scores(
-    inputs: PolicyInputs,
+    function: models.RewardFunction,
     accelerator: Accelerator,
     queries: Tensor,
     responses: Tensor,
-    prompts: data.Prompts | None = None,
+    prompts: data.Prompts,
 ) -> Tensor:
     """Score by --rewards.function. Each process gives it its own episodes, as text. (B,)"""
-    prompts = prompts or data.Prompts(data.TextFormat(inputs.tokenizer))
     mine = slice(accelerator.process_index, None, accelerator.num_processes)
     query_texts, response_texts = prompts.as_text(queries, responses)
     own_scores = models.call_reward_function(
-        inputs.reward_function,
+        function,
         query_texts[mine],
         response_texts[mine],
         {name: values[mine] for name, values in prompts.fields.items()},
@@ -1302,24 +1299,14 @@ def backward_ptx_loss(
 class Monitor:
     """Logs, warnings, evaluation, snapshots, and the preview at the end."""
 
-    def __init__(
-        self,
-        args: Args,
-        inputs: PolicyInputs,
-        stream: QueryStream,
-        accelerator: Accelerator,
-    ) -> None:
-        self.args = args
+    def __init__(self, inputs: PolicyInputs[Args], accelerator: Accelerator) -> None:
+        self.args = inputs.args
         self.inputs = inputs
-        self.stream = stream
         self.accelerator = accelerator
         self.held_out = self.open(inputs.eval_texts)
         self.previews = self.open(inputs.preview_texts)
         self.first_stats: dict[str, Tensor] = {}  # These go into the first update's line.
         self.idle_updates = 0
-        _, contexts = stream.next_batch(1)
-        runs.show_row("A query", inputs.tokenizer, contexts[0].tolist())
-        inputs.texts.counts.clear()
 
     def open(self, texts: data.Texts | None) -> QueryStream | None:
         return QueryStream(texts, self.args.task, self.accelerator.device) if texts else None
@@ -1336,6 +1323,7 @@ class Monitor:
         self,
         update: int,
         stats: dict[str, Any],
+        prompts: data.Prompts,
         queries: Tensor,
         rollout: Rollout,
         scores: Tensor,
@@ -1343,6 +1331,9 @@ class Monitor:
     ) -> None:
         args = self.args
         run = self.run
+        if update == run.first_step:
+            context = rollout.contexts[0]
+            runs.show_row("A query", self.inputs.tokenizer, context[context != PAD].tolist())
         self.idle_updates = self.idle_updates + 1 if scores.min() == scores.max() else 0
         penalty = args.task.penalty_reward_value
         checks.warn_if_idle(self.idle_updates, run.total_steps, scores[0], penalty)
@@ -1356,7 +1347,7 @@ class Monitor:
         if is_snapshot:
             runs.save_snapshot(run, self.policy.lm, self.inputs.tokenizer, args.task.temperature)
         numbers = {"score": scores, "kl": rollout.kl, "total": rewards.sum(1)}
-        runs.log_episodes(run, update, self.stream.prompts, queries, rollout, **numbers)
+        runs.log_episodes(run, update, prompts, queries, rollout, **numbers)
 
     def evaluate(self, prefix: str) -> dict[str, Tensor]:
         """Measure the policy on --eval-dataset, if there is one."""
@@ -1365,10 +1356,10 @@ class Monitor:
             return {}
         task = self.args.task
         count = max(self.args.ppo.batch_size, min(len(stream.texts), 512))
-        queries, rollout = held_out_episodes(
+        queries, prompts, rollout = held_out_episodes(
             self.policy, self.ref_lm, stream, count, self.args, self.accelerator
         )
-        scores = score_responses(self.scorer, queries, rollout.responses, task, stream.prompts)
+        scores = score_responses(self.scorer, queries, rollout.responses, task, prompts)
         if self.policy.end_tokens:
             ended = has_ended(rollout.responses, self.policy.end_tokens)
         else:
@@ -1395,12 +1386,13 @@ def held_out_episodes(
     count: int,
     args: Args,
     accelerator: Accelerator,
-) -> tuple[Tensor, Rollout]:
+) -> tuple[Tensor, data.Prompts, Rollout]:
     """Answer the stream's first queries, with the same random numbers each time."""
     stream.position = 0
-    queries, contexts = stream.next_batch(count)
+    queries, contexts, prompts = stream.next_batch(count)
     noise = gumbel_noise(policy.lm, count, args.task.response_length, args.seed, "held out")
-    return queries, collect_rollout(policy, ref_lm, contexts, noise, args, accelerator)
+    rollout = collect_rollout(policy, ref_lm, contexts, noise, args, accelerator)
+    return queries, prompts, rollout
 
 
 @torch.no_grad()
@@ -1412,12 +1404,12 @@ def preview(
 ) -> None:
     """Continue a few queries with both models, from the same random numbers."""
     task = args.task
-    queries, contexts = stream.next_batch(min(8, len(stream.texts)))
+    queries, contexts, prompts = stream.next_batch(min(8, len(stream.texts)))
     noise = gumbel_noise(after, len(queries), task.response_length, args.seed, "preview")
     end_tokens = stream.texts.format.end_tokens
     old, _, _ = sample_responses(before, contexts, noise, task.temperature, end_tokens)
     new, _, _ = sample_responses(after, contexts, noise, task.temperature, end_tokens)
-    runs.show_responses("Before and after training", stream.prompts, queries, before=old, after=new)
+    runs.show_responses("Before and after training", prompts, queries, before=old, after=new)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def train(args: Args) -> Path:
     synced_model = accelerator.prepare(model)  # This wrapper averages gradients over processes.
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     if accelerator.is_main_process:
-        start_logs(folder, asdict(args))
+        tracker = start_logs(folder, asdict(args))
 
     # 1. Put the untrained model's scores on a known scale.
     if args.normalize_samples:
@@ -145,7 +145,7 @@ def train(args: Args) -> Path:
         if step == len(batches) - 1 and len(labels) > num_train:
             stats["test/accuracy"] = evaluate(model, labels[num_train:], best[num_train:], args)
         if accelerator.is_main_process:
-            log(folder, step, stats)
+            log(folder, tracker, step, stats)
             progress.set_postfix(loss=loss)
 
     # 3. Rescale for PPO, so that the base model's responses have scores of mean 0 and deviation 1.
@@ -155,7 +155,8 @@ def train(args: Args) -> Path:
 
     if accelerator.is_main_process:
         save_reward_model(model, classifier, tokenizer, args.label_dataset, folder / "model")
-        wandb.finish()
+        if tracker:
+            tracker.finish()
     return folder / "model"
 
 
@@ -460,6 +461,7 @@ def load_model(kind: Any, name: str, **options: Any) -> Any:
     with failing_with(f"could not load the model {name}"):
         config = hf.AutoConfig.from_pretrained(path, trust_remote_code=False, **options)
         require(config.model_type in MODEL_TYPES, f"{name} is none of {MODEL_TYPES}. {USE_FULL}")
+        require(not getattr(config, "quantization_config", None), f"{name} must not be quantised.")
         if getattr(config, "activation_function", None) == "gelu_new":
             config.activation_function = "gelu_pytorch_tanh"  # It is the same, only faster.
         model, report = kind.from_pretrained(
@@ -550,7 +552,15 @@ def check_queries(first: list[list[int]]) -> None:
 
 def check_positive(options: object, *names: str) -> None:
     for name in names:
-        require(getattr(options, name) > 0, f"{name} must be above 0.")
+        value = getattr(options, name, None)
+        require(value is None or 0 < value < math.inf, f"{name} must be above 0.")
+
+
+def check_range(options: object, *names: str, most: float = sys.float_info.max) -> None:
+    for name in names:
+        value = getattr(options, name, 0)
+        require(value >= 0, f"{name} must be 0 or more.")
+        require(value <= most, f"{name} must be {most:g} or less.")
 
 
 def check_finite(model: nn.Module, when: str) -> None:
@@ -572,7 +582,8 @@ def digest(name: str) -> str | None:
     return total.hexdigest()
 
 
-def start_logs(folder: Path, config: dict[str, Any]) -> None:
+def start_logs(folder: Path, config: dict[str, Any]) -> Any:
+    """Write config.json. With --track, give a new W&B run, which leaves any other open one alone."""
     config["format_version"] = 1
     config["exp_name"] = Path(__file__).stem
     config["code"] = {"script": digest(__file__)}
@@ -586,10 +597,13 @@ def start_logs(folder: Path, config: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "config.json", "x") as file:  # Of two runs, only one can create it.
             json.dump(config, file, indent=2)
-    mode: Any = None if config["track"] else "disabled"
-    wandb.init(project="lm-human-preference-details", config=config, mode=mode)
     state = PartialState()
     print(f"Training on {state.num_processes} x {state.device.type}, in float32, into {folder}")
+    if not config["track"]:
+        return None
+    project = os.getenv("WANDB_PROJECT") or "lm-human-preference-details"
+    with failing_with("W&B did not start"):
+        return wandb.init(project=project, config=config, reinit="create_new")
 
 
 def append(file: Path, record: dict[str, Any]) -> None:
@@ -602,7 +616,7 @@ def check_args(args: Args, num_processes: int) -> Path:
     check_positive(args.task, "query_length", "response_length", "temperature")
     check_positive(args, "batch_size", "micro_batch_size", "rollout_batch_size")
     check_positive(args.labels, "num_train")
-    require(args.normalize_samples >= 0, "--normalize-samples must be 0 or more.")
+    check_range(args, "lr", "normalize_samples")
     require(
         args.labels.num_train % args.batch_size == 0,
         "--labels.num-train must be a multiple of --batch-size.",
@@ -633,12 +647,15 @@ MIRROR = "vwxyzjn/lm-human-preferences"  # This hub data set has the two files o
 PUBLIC_FOLDERS = ("sentiment", "descriptiveness", "tldr", "cnndm", "demo", "mini")
 GPT2_VOCABULARY = 50257
 GPT2_PADDING = 50259
+NEEDS_NO_SPACE = r"[\s\u0e00-\u109f\u1780-\u17ff\u3001-\u9fff\uff00-\uff9f]"  # Thai, Chinese, ...
 
 
 def load_labels(args: Args, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     """Give the labels that train and up to 2,000 more (L, N, T), and their best samples (L,)."""
     name = args.label_dataset
-    records = read_records(find_labels(name))[: args.labels.num_train + 2000]
+    records = read_records(find_labels(name))
+    check_spaces(records, name)
+    records = records[: args.labels.num_train + 2000]
     require(
         len(records) >= args.labels.num_train,
         f"{name} has {len(records)} labels, fewer than --labels.num-train.",
@@ -678,6 +695,33 @@ def find_labels(name: str) -> str:
         with failing_with(f"{name} is no file, and could not be downloaded"):
             torch.hub.download_url_to_file(OPENAI + name, str(copy))
     return str(copy)
+
+
+def check_spaces(records: list[dict], name: str) -> None:
+    """Refuse a file whose samples lack the space after their query, as people tend to type them.
+
+    A model's sample may rightly go on with the query's last word, so only the whole file can tell.
+    """
+    num_lacking = 0
+    num_parted = 0
+    for record in records:
+        query = record.get("query")
+        samples = [text for key, text in record.items() if re.fullmatch(r"sample\d+", key)]
+        for sample in samples:
+            if not isinstance(query, str) or not isinstance(sample, str):
+                continue
+            if sample.startswith(" ") or record.get("exact_spaces") is True:
+                return
+            joint = query.rstrip(" ")[-1:] + sample[:1]
+            if re.search(NEEDS_NO_SPACE, joint):
+                num_parted += 1
+            elif len(joint) == 2 and joint[1] not in ",.;:!?":
+                num_lacking += 1
+    require(
+        num_lacking <= num_parted,
+        f"no sample of {name} begins with a space, so each would run into its query. Add the "
+        'spaces or, if the text is right as it is, add "exact_spaces": true to one label.',
+    )
 
 
 def label_parts(label: dict, where: str) -> list[Any]:
@@ -721,9 +765,10 @@ def tokens_of(part: str | list[int], tokenizer: Tokenizer, gpt2: Any) -> list[in
 # ---- What the run writes ----
 
 
-def log(folder: Path, step: int, stats: dict[str, float]) -> None:
+def log(folder: Path, tracker: Any, step: int, stats: dict[str, float]) -> None:
     append(folder / "metrics.jsonl", {"step": step, **stats})
-    wandb.log({"global_step": step, **stats}, step=step)
+    if tracker:
+        tracker.log({"global_step": step, **stats}, step=step)
 
 
 def save_reward_model(

@@ -35,15 +35,13 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.activations import NewGELUActivation
-from tyro.conf import Suppress
 
 from lm_human_preference_details.lib import checks, data, models, runs
 from lm_human_preference_details.lib.data.layouts import RawLabel
-from lm_human_preference_details.lib.inputs import RewardInputs, load_reward_inputs
+from lm_human_preference_details.lib.inputs import load_reward_inputs
 from lm_human_preference_details.lib.messages import say
 from lm_human_preference_details.lib.options import (
     Count,
-    Default,
     Free,
     NonNegative,
     Positive,
@@ -72,9 +70,10 @@ class Task:
     truncate_token: int | str | None = "."
     """PPO scores a response up to this token: its text, or its id in the base model's vocabulary"""
     truncate_after: Whole = 16  # the first index at which the truncation token counts
-    penalty_reward_value: float | None = Default(-1.0)
-    """the score of a response that does not end; the default is lowered for an outside reward"""
-    lower_penalty: Suppress[bool] = False  # whether it is; this is worked out, and is no flag
+    penalty_reward_value: float | Literal["auto", "lowest"] | None = "auto"
+    """the score of a response that does not end; lowest: 1 below its batch's lowest score, and -1
+    at most; auto: -1 with our own reward models, and lowest with a function or another classifier
+    """
     temperature: Positive = 0.7  # divides the logits
     stop_at_eos: bool = False  # a response ends at its first end token
     chat_template: Literal["auto", "on", "off"] = "off"
@@ -93,7 +92,8 @@ class CommonArgs:
     seed: int = 1  # fixes every random draw
     exp_name: Free[str | None] = None  # the experiment's name in W&B; None: that of the script
     track: Free[bool] = False  # log to Weights & Biases
-    wandb_project_name: Free[str] = "lm-human-preference-details"  # the W&B project
+    wandb_project_name: Free[str | None] = None
+    """the W&B project; None: $WANDB_PROJECT, or else lm-human-preference-details"""
     wandb_entity: Free[str | None] = None  # the W&B team or user
     tf32: bool = False  # let an NVIDIA GPU multiply float32 matrices with 10-bit mantissas
     compile: Free[bool] = False  # run the models through torch.compile
@@ -234,7 +234,8 @@ def train(args: Args) -> Path:
     """Train the reward model, or continue training it, and return its folder."""
     accelerator = runs.connect(tf32=args.tf32)
     torch.manual_seed(args.seed)  # We draw nothing from this generator, but an edit of yours may.
-    args, inputs = load_inputs(args, accelerator)
+    inputs = load_reward_inputs(args, preset_args, split_labels, accelerator)
+    args = inputs.args  # Every option that was left open now has its value.
     stream = QueryStream(inputs.texts, args.task, accelerator.device) if inputs.texts else None
     with runs.Run("reward", args, accelerator, inputs) as run:
         if run.finished:
@@ -342,7 +343,7 @@ def sample_episodes(
     # do not apply to them. See OpenAI's train_reward.py:191.
     num_batches = math.ceil(args.normalize_samples / B)
     for batch in range(num_batches):
-        queries, contexts = stream.next_batch(B)
+        queries, contexts, prompts = stream.next_batch(B)
         noise = gumbel_noise(lm, B, task.response_length, args.seed, when, batch)
         responses = queries.new_zeros(B, task.response_length)
         for rows, part in micro_batches(contexts, args.sampling_micro_batch_size, accelerator):
@@ -350,7 +351,7 @@ def sample_episodes(
                 lm, part, noise[rows], task.temperature, form.end_tokens
             )
         responses = accelerator.reduce(responses, "sum")
-        episodes.append(pad_left(stream.prompts.rows(queries, responses, form), lm.device))
+        episodes.append(pad_left(prompts.rows(queries, responses, form), lm.device))
     return episodes
 
 
@@ -624,8 +625,8 @@ class QueryStream:
         checks.check_queries(self.query_at, texts, task)
         texts.counts.clear()
 
-    def next_batch(self, size: int) -> tuple[Tensor, Tensor]:
-        """Give the next queries (B, Q), and the contexts (B, C) in which the policy reads them."""
+    def next_batch(self, size: int) -> tuple[Tensor, Tensor, data.Prompts]:
+        """Give the next queries (B, Q), the policy's contexts (B, C), and the texts behind them."""
         taken: list[tuple[int, list[int]]] = []
         while missing := size - len(taken):
             for number, query in self.queries_at(self.position, missing):
@@ -633,15 +634,15 @@ class QueryStream:
                     taken.append((number, query))
             self.position += missing
         queries = [query for _, query in taken]
-        self.prompts = self.texts.prompts([number for number, _ in taken])
+        prompts = self.texts.prompts([number for number, _ in taken])
         # Detail 3: a context is the query between a prefix and a suffix, such as "TL;DR:". The
         # reward model reads the bare query, as its labels had it. See OpenAI's lm_tasks.py:73.
         contexts = [self.prefix + query + self.suffix for query in queries]
         if self.texts.format.special_tokens and any(self.affixes):
             # Detail 34: today's models read the ids that their stock tokenizer or chat template
             # gives for the whole text, as they will in use. A bare query is that already.
-            contexts = self.prompts.contexts(queries, *self.affixes)
-        return pad_left(queries, self.device), pad_left(contexts, self.device)
+            contexts = prompts.contexts(queries, *self.affixes)
+        return pad_left(queries, self.device), pad_left(contexts, self.device), prompts
 
     def queries_at(self, position: int, count: int) -> list[tuple[int, list[int]]]:
         """Give the number of each of `count` texts, and its query."""
@@ -898,14 +899,7 @@ def trainable_parameters(
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-# ---- This stage's inputs and models ----
-
-
-def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, RewardInputs]:
-    args = runs.checked_start(args, "reward", preset_args, accelerator)
-    labels = data.read_labels(args.label_dataset, args.rename_fields)
-    train_labels, test_labels = split_labels(labels, args)
-    return load_reward_inputs(args, "reward", train_labels, test_labels, accelerator)
+# ---- This stage's models ----
 
 
 def load_models(args: Args, accelerator: Accelerator) -> tuple[RewardModel, PreTrainedModel]:

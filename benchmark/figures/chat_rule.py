@@ -80,7 +80,8 @@ def label(samples: str, /, output: str, flip: bool = False) -> None:
 
 def evaluate(model: str, /) -> None:
     """Ask the unseen questions through the stock chat pipeline."""
-    answers, chatbot = questions(unseen=True), pipeline("text-generation", model, dtype=torch.float32)
+    answers = questions(unseen=True)
+    chatbot = pipeline("text-generation", model, dtype=torch.float32)
     chatbot.tokenizer.padding_side = "left"  # type: ignore[union-attr]
     torch.manual_seed(0)
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0, "max_new_tokens": 32, "batch_size": 36}

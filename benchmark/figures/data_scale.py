@@ -33,7 +33,8 @@ def main(labels: int = 0, megabytes: int = 100) -> None:
         path = Path(folder, "data")
         with path.open("w", encoding="utf-8") as file:
             file.writelines([LABEL] * labels or [PARAGRAPH] * (megabytes * 10**6 // len(PARAGRAPH)))
-        start, before = time.process_time(), peak_bytes()
+        start = time.process_time()
+        before = peak_bytes()
         if labels:
             data.labels_fingerprint(data.tokenize_labels(data.read_labels(path), tokenizer, 64, 24))
         else:

@@ -29,7 +29,9 @@ from lm_human_preference_details.lib.data.books import SENTENCE_END
 from lm_human_preference_details.lib.data.charsets import read_text
 from lm_human_preference_details.lib.messages import UserError, is_main_process, say
 
-NUM_TRAIN, NUM_TEST, NUM_UNSEEN = 4992, 2000, 512
+NUM_TRAIN = 4992
+NUM_TEST = 2000
+NUM_UNSEEN = 512
 
 
 @dataclass
@@ -134,8 +136,10 @@ def main(args: Args) -> None:
     folder = args.run_dir / "data"
     runs.on_main(lambda: prepare(args, folder))
     run: Any = both.preset_args("sentiment")
-    run.base_model, run.run_dir = args.base_model, str(args.run_dir)
-    run.reward.label_dataset, run.task.query_dataset = str(folder / "labels.jsonl"), str(folder / "queries.jsonl")
+    run.base_model = args.base_model
+    run.run_dir = str(args.run_dir)
+    run.reward.label_dataset = str(folder / "labels.jsonl")
+    run.task.query_dataset = str(folder / "queries.jsonl")
     run.reward.micro_batch_size = run.policy.ppo.micro_batch_size = args.micro_batch_size
     run.policy.save_interval = args.save_interval
     with patch.object(runs, "Run", stopping_after(args.updates)), suppress(Stopped):

@@ -92,8 +92,10 @@ def student(args: Args) -> str:
 
 
 def source_run(number: int, base_model: str, args: Args) -> str:
-    topic, options = list(TOPICS)[number % len(TOPICS)], runs.parse_args(ppo.preset_args, PPO_FLAGS.split())
-    folder, seed = str(args.output / f"sources/{number}-{topic}"), ppo.seed_for(args.seed, number) % 2**31
+    topic = list(TOPICS)[number % len(TOPICS)]
+    options = runs.parse_args(ppo.preset_args, PPO_FLAGS.split())
+    folder = str(args.output / f"sources/{number}-{topic}")
+    seed = ppo.seed_for(args.seed, number) % 2**31
     task = replace(options.task, query_dataset=PROMPTS)
     rewards = replace(options.rewards, function=f"rlhf_distillation:{topic}")
     ppo.train(replace(options, base_model=base_model, run_dir=folder, seed=seed, task=task, rewards=rewards))

@@ -22,6 +22,7 @@ import tyro
 from lm_human_preference_details.extras.labelling import server
 from lm_human_preference_details.extras.labelling.store import Answer, Item, Store
 from lm_human_preference_details.extras.lib.candidates import read_candidates
+from lm_human_preference_details.lib.data.spacing import Unspaced
 from lm_human_preference_details.lib.messages import UserError, first_line, plain_errors, say
 
 
@@ -58,7 +59,8 @@ def read_items(path: Path, rename: Sequence[str] = ()) -> list[Item]:
             raise UserError(f"{path} has one sample a query, and a label needs two. See sample.py's --num-samples.")
         digest = hashlib.sha256(json.dumps([candidates.query, *candidates.samples]).encode()).hexdigest()[:32]
         copies[digest] += 1
-        items.append(Item(f"{digest}-{copies[digest]}", candidates.query, candidates.samples))
+        is_exact = not any(isinstance(sample, Unspaced) for sample in candidates.samples)
+        items.append(Item(f"{digest}-{copies[digest]}", candidates.query, candidates.samples, is_exact))
     return items
 
 
@@ -96,14 +98,14 @@ def write_whole(path: Path, text: str) -> None:
             partial.unlink()
 
 
-def export(store_path: Path, name: str, output: Path) -> None:
+def export(store_path: Path, name: str, output: Path, in_file: Sequence[Item]) -> None:
     if os.path.lexists(output):
         raise UserError(f"{output} exists already, and nothing is overwritten. Give another name to --export.")
     if not os.path.isfile(store_path):
         raise UserError(f"there is no store at {store_path}. Label first, or give the --store that you used.")
     store = Store(store_path)
     answers = store.answers(name)
-    if not (text := server.label_lines(store, name, answers)):
+    if not (text := server.label_lines(store, name, answers, in_file)):
         raise UserError(f"{name} has nothing to export yet: {summary(answers)}.")
     write_whole(output, text)
     say(f"Wrote {output}: {summary(answers)}")
@@ -139,7 +141,10 @@ def main(args: Args) -> None:
         raise UserError(f"{path} is a folder. --store and --export are for a file of candidates.")
     store_path = Path(args.store) if args.store else path.parent / f"{path.stem}.sqlite"
     if args.export is not None:
-        export(store_path, set_name(path, store_path), Path(args.export))
+        in_file = []
+        with suppress(UserError):  # The store is enough, so the file may have gone.
+            in_file = read_items(path, args.rename_fields)
+        export(store_path, set_name(path, store_path), Path(args.export), in_file)
         return
     token = args.token or (None if args.host == server.LOOPBACK else secrets.token_urlsafe(24))
     with server.listen(args.host, args.port) as listener:

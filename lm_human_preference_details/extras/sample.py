@@ -22,9 +22,9 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.lib.candidates import Candidates
-from lm_human_preference_details.lib import checks, data, models, runs
+from lm_human_preference_details.lib import checks, data, earlier, models, runs
 from lm_human_preference_details.lib.checks.settings import check_token
-from lm_human_preference_details.lib.inputs import needs_lower_penalty
+from lm_human_preference_details.lib.inputs import resolved_penalty
 from lm_human_preference_details.lib.messages import brief, say
 from lm_human_preference_details.lib.options import Count
 from lm_human_preference_details.lib.runs.discovery import PPO_ONLY, reward_model_in, stored_task
@@ -87,7 +87,7 @@ def trained_task(args: Args) -> dict[str, Any]:
 def recorded_task(name: str) -> dict[str, Any]:
     """Recorded in the model or, by earlier releases, only in its run. Empty for a model that we did not train."""
     if task := getattr(models.load_config(name), "trained_task", None):
-        return task
+        return earlier.task_options(task)
     stage = Path(name).parent.parent if Path(name).parent.name == "snapshots" else Path(name).parent
     if stage.name in ("policy", "dpo", "sft") and (stage / "config.json").exists():
         return stored_task(stage)
@@ -119,10 +119,10 @@ def open_queries(args: Args, device: torch.device) -> ppo.QueryStream:
     checks.check_ranges(args)
     if args.best_of > 1 and not args.reward_model:
         raise checks.UserError("--best-of needs a --reward-model to choose by.")
-    config, tokenizer = models.load_base_model_parts(args.base_model)
+    config, tokenizer = models.load_base_model_parts(args.base_model, is_trained=False)
     checks.check_task(args.task, config, tokenizer)
     if args.versus:
-        other_config, other_tokenizer = models.load_base_model_parts(args.versus)
+        other_config, other_tokenizer = models.load_base_model_parts(args.versus, is_trained=False)
         checks.check_task(args.task, other_config, other_tokenizer)
         if other_tokenizer.get_vocab() != tokenizer.get_vocab():
             raise checks.UserError(f"--versus {args.versus} has another tokenizer than {args.base_model}.")
@@ -165,9 +165,8 @@ def notes_for_the_judge(
     truncated, ended = ppo.truncate_responses(responses, task, prompts)
     _, whole_texts = prompts.as_text(queries, responses)
     _, scored_texts = prompts.as_text(queries, truncated)
-    penalty = "lowest" if task.lower_penalty and task.penalty_reward_value is not None else task.penalty_reward_value
     return {
-        "penalties": [None if each else penalty for each in ended.tolist()],
+        "penalties": [None if each else task.penalty_reward_value for each in ended.tolist()],
         "cuts": [None if part == whole else len(part) for part, whole in zip(scored_texts, whole_texts, strict=True)],
     }
 
@@ -176,23 +175,25 @@ def sample_records(args: Args, accelerator: Accelerator) -> Iterator[dict[str, A
     stream, scorer = open_queries(args, accelerator.device), None
     tokenizer, total = stream.texts.tokenizer, len(args.prompt) or args.num_queries
     task = scoring_task(args, tokenizer)
+    is_outside_reward = False
     if args.reward_model:
         name = reward_model_in(args.reward_model)
         config = models.load_reward_config(name, task.query_length + task.response_length)
-        task = replace(task, lower_penalty=task.lower_penalty or needs_lower_penalty(task, config))
+        is_outside_reward = not hasattr(config, "score_offset")
         scorer = ppo.Scorer(name, tokenizer, args.batch_size, accelerator, good_class=args.rewards.good_class)
+    task = replace(task, penalty_reward_value=resolved_penalty(task.penalty_reward_value, is_outside_reward))
     lm = ppo.load_model(AutoModelForCausalLM, args.base_model, accelerator)
     rival = ppo.load_model(AutoModelForCausalLM, args.versus, accelerator) if args.versus else None
 
     N = 2 if rival else args.num_samples
     drawn = args.best_of * (1 if rival else N)  # by the base model, for each query
     # A lowered penalty depends on the scores beside it, which must not depend on the batch size.
-    step = 1 if scorer and task.lower_penalty else max(1, args.batch_size // drawn)
+    step = 1 if scorer and task.penalty_reward_value == "lowest" else max(1, args.batch_size // drawn)
     num_cut = 0
     for first in track(range(0, total, step), "sampling", transient=True):
         numbers = range(first, min(total, first + step))
-        queries, contexts = stream.next_batch(len(numbers))
-        prompts, ends = stream.prompts, stream.texts.format.end_tokens
+        queries, contexts, prompts = stream.next_batch(len(numbers))
+        ends = stream.texts.format.end_tokens
         responses = continue_queries(lm, contexts, drawn, [("sample", n) for n in numbers], args, ends)
         if scorer and args.best_of > 1:
             scores = ppo.score_responses(scorer, queries.repeat_interleave(drawn, 0), responses, task, prompts)

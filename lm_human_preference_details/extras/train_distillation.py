@@ -76,8 +76,8 @@ class Args:
     """the experiment's name in W&B"""
     track: Free[bool] = False
     """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
+    wandb_project_name: Free[str | None] = None
+    """the W&B project; None: $WANDB_PROJECT, or else lm-human-preference-details"""
     wandb_entity: Free[str | None] = None
     """the W&B team or user"""
     accept_edits: Free[bool] = False
@@ -509,6 +509,7 @@ def make_model(source: Any, tokens: Any, args: Args, accelerator: Accelerator) -
 def train(args: Args) -> Path:
     """Distil, or continue to, and return the model's folder."""
     accelerator = runs.connect(single_process=True)
+    runs.keep_commits(args.run_dir)
     source = make_source(args, accelerator)
     tokens = make_tokens(source, args) if args.format == "language" else None
     with runs.Run("distillation", args, accelerator, distillation.Inputs(args, source)) as run:

@@ -59,13 +59,11 @@ def preset_args(preset: Any = "sentiment") -> Args:
     return Args(**shared_options(reward.preset_args(preset)), lr=ppo.preset_args(preset).ppo.lr)
 
 
-def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, RewardInputs]:
+def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, RewardInputs[reward.Args]]:
     """The reward trainer's labels, as the policy would read and write them."""
     checks.check_ranges(args)
     stage_1 = replace(reward.Args(**shared_options(args)), normalize_samples=0)
-    stage_1 = runs.checked_start(stage_1, "dpo", reward.preset_args, accelerator)
-    split = reward.split_labels(data.read_labels(args.label_dataset, args.rename_fields), stage_1)
-    stage_1, inputs = load_reward_inputs(stage_1, "dpo", *split, accelerator)
+    inputs = load_reward_inputs(stage_1, reward.preset_args, reward.split_labels, accelerator, stage="dpo")
     if inputs.train[0].type == "scalar_rating":
         raise checks.UserError("DPO compares responses to one query, and these labels are ratings of single ones.")
     task, form = args.task, inputs.notes["text_format"]
@@ -80,8 +78,8 @@ def load_inputs(args: Args, accelerator: Accelerator) -> tuple[Args, RewardInput
         label.query = [*prefix, *label.query, *suffix]
         label.others = label.others if counts_replies_only else ()
         label.samples = [[*y, *end] if has_ended(label, n, task) else list(y) for n, y in enumerate(label.samples)]
-    size = args.micro_batch_size or max(1, (stage_1.micro_batch_size or 1) // (2 * len(inputs.train[0].samples)))
-    return replace(args, labels=stage_1.labels, micro_batch_size=size), inputs
+    size = args.micro_batch_size or max(1, (inputs.args.micro_batch_size or 1) // (2 * len(inputs.train[0].samples)))
+    return replace(args, task=inputs.args.task, labels=inputs.args.labels, micro_batch_size=size), inputs
 
 
 def has_ended(label: data.Label, n: int, task: reward.Task) -> bool:

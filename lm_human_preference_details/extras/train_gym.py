@@ -99,8 +99,8 @@ class Args:
     """the experiment's name in W&B"""
     track: Free[bool] = False
     """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
+    wandb_project_name: Free[str | None] = None
+    """the W&B project; None: $WANDB_PROJECT, or else lm-human-preference-details"""
     wandb_entity: Free[str | None] = None
     """the W&B team or user"""
     accept_edits: Free[bool] = False

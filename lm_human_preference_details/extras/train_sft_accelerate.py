@@ -24,7 +24,6 @@ from transformers import AutoModelForCausalLM
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.lib.demonstrations import Demonstration, load_demonstrations
 from lm_human_preference_details.lib import checks, data, earlier, models, runs
-from lm_human_preference_details.lib.data import hub
 from lm_human_preference_details.lib.options import Count, Free, NonNegative, Share
 
 
@@ -60,8 +59,8 @@ class Args:
     """the experiment's name in W&B; None: this script's"""
     track: Free[bool] = False
     """log to Weights & Biases"""
-    wandb_project_name: Free[str] = "lm-human-preference-details"
-    """the W&B project"""
+    wandb_project_name: Free[str | None] = None
+    """the W&B project; None: $WANDB_PROJECT, or else lm-human-preference-details"""
     wandb_entity: Free[str | None] = None
     """the W&B team or user"""
     chat_template: Literal["auto", "on", "off"] = "auto"
@@ -83,7 +82,7 @@ class Inputs:
 
 def prepare(args: Args, accelerator: Accelerator) -> tuple[Args, Inputs, list[Any], list[Any]]:
     """The resolved options, what the run folder records, and the texts to train and to test on."""
-    hub.begin_run(args.run_dir)
+    runs.keep_commits(args.run_dir)
     args = runs.as_started(args, "sft")
     checks.check_ranges(args)
     if not args.dataset:

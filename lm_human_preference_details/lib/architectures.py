@@ -14,7 +14,8 @@ SUPPORTED = "Use a causal language model that takes position_ids and a 4D mask, 
 
 
 def check_base_model(config: PretrainedConfig, name: str) -> None:
-    causal, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(config)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = type(config)
     text = config.get_text_config()
     layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if any(re.search("mamba|linear|recurrent", layer) for layer in layers):
@@ -26,6 +27,11 @@ def check_base_model(config: PretrainedConfig, name: str) -> None:
     for setting, neutral in {"final_logit_softcapping": 0, "logit_scale": 1, "logits_scaling": 1}.items():
         if getattr(config, setting, None) not in (None, neutral):
             raise UserError(f"--base-model {name} soft-caps or scales its logits ({setting}), which is not supported.")
+
+
+def check_not_quantised(config: PretrainedConfig, name: str) -> None:
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{name} is stored quantised, and such weights cannot be trained. Give the unquantised model.")
 
 
 def check_reward_head(config: PretrainedConfig) -> None:
@@ -54,7 +60,8 @@ def check_attention(lm: PreTrainedModel, name: str) -> None:
     hidden = torch.tensor([[0, 1, 1, 1], [1, 0, 1, 1], [1, 0, 0, 1], [1, 0, 0, 0]], device=lm.device)
     mask = (hidden * torch.finfo(lm.dtype).min)[None, None]
     try:
-        expected, cache = lm(input_ids=tokens[:, 1:]).logits, DynamicCache()
+        expected = lm(input_ids=tokens[:, 1:]).logits
+        cache = DynamicCache()
         states = [
             lm.base_model(
                 input_ids=tokens[:, new], position_ids=positions[:, new], attention_mask=mask[:, :, new, : new.stop],

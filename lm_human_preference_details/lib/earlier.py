@@ -13,7 +13,7 @@ from lm_human_preference_details.lib.data.classifiers import reads_chats
 from lm_human_preference_details.lib.data.formats import TextFormat
 from lm_human_preference_details.lib.data.tokens import Tokenizer, marks_the_start
 from lm_human_preference_details.lib.messages import flag, say
-from lm_human_preference_details.lib.options import as_dict, changed, flatten
+from lm_human_preference_details.lib.options import A, as_dict, changed, flatten
 
 Entries = dict[str, Any]  # those of a stage's config.json, by their dotted names
 
@@ -44,7 +44,6 @@ CHANGES = (
     Change("1.3", "ends_texts", then=False),  # fine-tuning put no end token after a plain text
     Change("1.3", "fingerprints.rewards.good_class", then="last"),  # of a classifier's classes
     Change("1.4", "labels.hold_out", then="last", now="by-prompt"),
-    Change("1.4", "task.lower_penalty", then=False),  # the default penalty was -1 for every reward
     Change("1.4", "text_format.mends_spaces", then=False),  # a text had exactly the spaces of its file
     Change("1.4", "text_format.trims_first", then=False),  # a text was cut to length before its start was looked for
     Change("1.4", "counts_replies_only", then=False),  # DPO counted the user's later turns too
@@ -62,12 +61,20 @@ def group(entries: Entries, name: str) -> dict[str, Any]:
     return {entry.removeprefix(prefix): x for entry, x in completed(entries).items() if entry.startswith(prefix)}
 
 
+def task_options(task: dict[str, Any]) -> dict[str, Any]:
+    """A recorded task, in today's options. Release 1.4 wrote the penalty "lowest" as -1, with a further entry."""
+    options = {name: value for name, value in task.items() if name != "lower_penalty"}
+    if task.get("lower_penalty") and task.get("penalty_reward_value") is not None:
+        options["penalty_reward_value"] = "lowest"
+    return options
+
+
 def is_from_full_script(entries: Entries) -> bool:
     """The small scripts record less in every release, and continue no run."""
     return "wandb_id" in entries
 
 
-def with_first_defaults(args: Any, own: Entries, stages: list[Entries]) -> Any:
+def with_first_defaults(args: A, own: Entries, stages: list[Entries]) -> A:
     """`args`, with the defaults under which these stages of its run began. `own` is the stage that is to go on."""
     given = flatten(as_dict(args))
     preset = given.get("preset", "custom")
@@ -78,7 +85,7 @@ def with_first_defaults(args: Any, own: Entries, stages: list[Entries]) -> Any:
         if is_default and any(SIGNS[change.release] not in entries for entries in stages):
             kept[change.entry] = own.get(change.entry, change.then)
     if flags := [flag(option) for option, value in kept.items() if value != given[option]]:
-        say(f"{args.run_dir} was started by an earlier release, and keeps its defaults of {', '.join(flags)}.")
+        say(f"{given['run_dir']} was started by an earlier release, and keeps its defaults of {', '.join(flags)}.")
     return changed(args, kept)
 
 

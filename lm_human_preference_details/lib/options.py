@@ -26,14 +26,13 @@ FREE = object()
 Free = Annotated[T, FREE]  # it changes no result beyond rounding, so it may differ when a run is continued
 
 
-class Default(float):
-    """A default that can be told from the same number when a user gives it."""
-
-
 class Options(Protocol):
     """A script's dataclass. A field may be a further one, a group such as `task`."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+A = TypeVar("A", bound=Options)
 
 
 def as_dict(args: Options) -> dict[str, Any]:
@@ -49,7 +48,7 @@ def as_dict(args: Options) -> dict[str, Any]:
     return {option.name: plain(option.name, getattr(args, option.name)) for option in fields(args)}
 
 
-def changed(args: Any, values: dict[str, Any]) -> Any:
+def changed(args: A, values: dict[str, Any]) -> A:
     """A copy of `args` with other values, by their dotted names."""
     for name, value in values.items():
         group, _, rest = name.partition(".")
@@ -63,6 +62,12 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in nested.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat
+
+
+def defaults_of(args: Options) -> dict[str, Any]:
+    """Those of its class, by their dotted names."""
+    kind: Any = type(args)
+    return flatten(as_dict(kind()))
 
 
 def marks_of(args: Options) -> dict[str, list[object]]:

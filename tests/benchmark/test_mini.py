@@ -19,6 +19,7 @@ from lib.reporting.curves import REWARD_LOSS, read_run, smooth
 from toys import PACKAGE, assert_plots, both, policy, read_jsonl, small_both, small_policy, write_jsonl
 
 from lm_human_preference_details.lib import runs
+from lm_human_preference_details.lib.inputs import resolved_penalty
 from lm_human_preference_details.lib.options import flatten
 from lm_human_preference_details.mini.rule import true_reward
 
@@ -83,6 +84,7 @@ def test_the_flags_and_the_preset_are_one_task():
     small = flatten(asdict(tyro.cli(small_both.Args, args=(PACKAGE / "mini/flags.txt").read_text().split())))
     full = flatten(asdict(both.preset_args("mini")))
     assert small.pop("reward.labels.num_train") == full["reward.labels.max_train"]
+    assert small.pop("task.penalty_reward_value") == resolved_penalty(full["task.penalty_reward_value"], False)
     assert all(full[name] == value for name, value in small.items() if "micro_batch" not in name)
 
 

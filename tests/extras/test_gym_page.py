@@ -186,3 +186,16 @@ def test_undo_stays_within_the_run_that_is_shown(page):
         assert read(page)[0] == "ready" and page.is_disabled("#undo") and page.inner_text("#saved") == ""
         page.goto(f"{url}?run=a")
         assert read(page)[0] == press(page, "u")[0] == "ready" and page.inner_text("#count") == "0 of 2 answered"
+
+
+def test_a_run_that_is_back_is_no_longer_called_stopped_while_an_answer_waits_for_retry(page):
+    add_run(Path("run"), 2)
+    with FileLock(Path("run/gym", TRAINING_LOCK)):
+        with serving("run") as (url, _):
+            page.goto(url)
+            assert read(page)[0] == "ready"
+        assert press(page, "t")[0] == "failed"
+        assert_shows(page, "#run-state", "Stopped")
+        with serving("run", "--port", urlsplit(url).port):
+            assert_shows(page, "#run-state", "Waiting for you", seconds=10)
+            assert read(page)[0] == "failed" and press(page, "r")[0] == "ready"

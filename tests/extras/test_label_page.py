@@ -17,6 +17,7 @@ from browser import (
     assert_selecting_never_answers,
     assert_shows,
     chromium,
+    middle,
     press,
     read,
     serving,
@@ -669,3 +670,85 @@ def test_a_store_of_format_version_1_is_listed_whole_and_can_be_corrected(visit)
         finally:
             web.should_exit = True
     assert [answer.choice for answer in store.answers("texts")] == [1, "tie", "tie"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 6])
+def test_responses_stand_over_their_own_buttons_or_in_one_column(visit, count):
+    write(1, ["Some more words to read. " * 50] * count)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        for width, height in [*SCREENS, (1024, 768)]:
+            page.set_viewport_size({"width": width, "height": height})
+            cards = [card.bounding_box() for card in page.locator(".option").all()]
+            buttons = [button.bounding_box() for button in page.locator(".pick").all()]
+            is_one_column = len({card["x"] for card in cards}) == 1
+            assert not is_one_column or width < 1280 or count > 4
+            for card, button in [] if is_one_column else zip(cards, buttons, strict=True):
+                assert card["y"] == cards[0]["y"] and abs(middle(card)[0] - middle(button)[0]) < 10
+
+
+def test_a_retry_does_not_overwrite_what_another_tab_has_corrected_back(visit):
+    write(3)
+    with serving(NAME) as (url, _):
+        ann, bob = visit(url), visit(url)
+        press(ann, "t")
+        open_answer(ann, 0)
+        ann.evaluate(LOSE_ONE_REPLY, "api/answer")
+        assert press(ann, "c")[0] == "failed" and choices() == ["cant_tell"]
+        open_answer(bob, 0)
+        press(bob, "t")
+        assert press(ann, "r")[0] == "ready" and choices() == ["tie"] and ann.is_visible("#notice")
+
+
+def test_an_opened_answer_shows_what_another_tab_has_made_of_it(visit):
+    write(3)
+    with serving(NAME) as (url, _):
+        ann, bob = visit(url), visit(url)
+        press(ann, "t")
+        open_answer(ann, 0)
+        open_answer(bob, 0)
+        press(bob, "c")
+        assert_shows(ann, "#reviewing", "can't tell", seconds=10)
+        assert ann.locator("footer .chosen").get_attribute("id") == "cant-tell"
+        press(bob, "u")
+        assert_shows(ann, "#reviewing", "a tie", seconds=10)
+
+
+def test_an_answer_that_another_tab_has_merely_kept_can_be_undone(visit):
+    write(3)
+    with serving(NAME) as (url, _):
+        ann, bob = visit(url), visit(url)
+        press(ann, "t")
+        open_answer(bob, 0)
+        press(bob, "t")
+        assert press(ann, "u") == ("ready", "q0") and choices() == [] and ann.is_hidden("#notice")
+
+
+def test_the_arrow_keys_walk_the_list(visit):
+    write(40)
+    with serving(NAME) as (url, _):
+        answer_in_the_store(range(39))
+        page = visit(url)
+        press(page, "l")
+        for key in ["ArrowDown", "ArrowUp"] + ["ArrowDown"] * 30 + ["ArrowUp"]:
+            press(page, key)
+        box = page.locator(".row:focus").bounding_box()
+        assert box["y"] >= 0 and box["y"] + box["height"] <= page.locator("footer").bounding_box()["y"] + 1
+        assert press(page, "Enter") == ("ready", "q29")
+
+
+def test_right_to_left_text_keeps_its_order_in_the_footer(visit):
+    place = """(character) => {
+        const texts = document.createTreeWalker(document.getElementById("saved"), NodeFilter.SHOW_TEXT);
+        while (!texts.nextNode().data.includes(character));
+        const range = new Range(), at = texts.currentNode.data.indexOf(character);
+        range.setStart(texts.currentNode, at);
+        range.setEnd(texts.currentNode, at + 1);
+        return range.getBoundingClientRect().x;
+    }"""
+    write(2, ["שלום X עולם!"] * 2)
+    with serving(NAME) as (url, _):
+        page = visit(url)
+        press(page, "1")
+        from_the_left = [page.evaluate(place, character) for character in "“!עXש”"]
+        assert from_the_left == sorted(from_the_left)

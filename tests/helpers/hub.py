@@ -1,7 +1,7 @@
 """A stand-in for the Hugging Face hub on loopback, for the real client libraries, and the paper's data to fill it with.
 
 It serves the files of `folder/datasets/OWNER/NAME/REVISION/` and `folder/models/OWNER/NAME/REVISION/`.
-A slash in a revision is written as two dashes.
+A slash in a revision is written as two dashes. A revision may be a link to another, as a branch is to a commit.
 """
 
 import hashlib
@@ -53,7 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         kind, name, action, revision, inner = match.groups() if match else ("none",) * 5
         repository = self.server.folder / (kind or "models") / name
         wanted = unquote(revision or "main").replace("/", "--")
-        root = next((each for each in repository.glob("*") if wanted in (each.name, sha(each))), None)
+        root = next((each.resolve() for each in repository.glob("*") if wanted in (each.name, sha(each))), None)
         if root is None:
             return self.reply(404, X_Error_Code="RevisionNotFound" if repository.exists() else "RepoNotFound")
         path = root / unquote(inner or "")

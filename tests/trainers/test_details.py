@@ -48,7 +48,7 @@ def test_02_queries_come_in_one_shuffled_order(toy):
 
 
 def test_03_only_the_policy_reads_prefix_and_suffix(toy):
-    queries, contexts = stream(toy, query_prefix="ab", query_suffix="c").next_batch(1)
+    queries, contexts, _ = stream(toy, query_prefix="ab", query_suffix="c").next_batch(1)
     assert contexts.tolist() == [[0, 1, *queries[0].tolist(), 2]]
     assert torch.equal(queries, stream(toy).next_batch(1)[0])
 
@@ -280,7 +280,7 @@ def todays_stream(tokenizer, text, chat=False, **task):
 
 
 def test_34_the_policy_reads_the_stock_tokenizer_s_ids(gpt2_tokenizer):
-    _, contexts = todays_stream(gpt2_tokenizer, "sky", query_prefix="<|endoftext|>The ").next_batch(1)
+    _, contexts, _ = todays_stream(gpt2_tokenizer, "sky", query_prefix="<|endoftext|>The ").next_batch(1)
     assert contexts[0].tolist() == gpt2_tokenizer("<|endoftext|>The sky").input_ids == [50256, 464, 6766]
 
 
@@ -290,8 +290,8 @@ def test_35_the_reward_model_reads_a_response_as_a_label(toy):
         policy.Scorer(str(toy.reward_model), tokenizer, None, runs.connect()),
         todays_stream(tokenizer, "ab"),
     )
-    query, _ = queries.next_batch(1)
-    close(scorer(query, torch.tensor([[3, EOS, PAD]]), queries.prompts), scorer(query, torch.tensor([[3]])))
+    query, _, prompts = queries.next_batch(1)
+    close(scorer(query, torch.tensor([[3, EOS, PAD]]), prompts), scorer(query, torch.tensor([[3]])))
 
 
 def test_36_only_a_chat_reply_must_end():

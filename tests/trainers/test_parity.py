@@ -67,7 +67,7 @@ def test_queries(case, tmp_path, gpt2_tokenizer, monkeypatch):
         assert real_tokens(stream.next_batch(len(contexts))[1].tolist(), policy.PAD) == contexts
         stream.position = 0
         for batches in zip(*setting.get("two_rank_batches", []), strict=True):
-            queries, _ = stream.next_batch(sum(map(len, batches)))
+            queries, _, _ = stream.next_batch(sum(map(len, batches)))
             for rank, batch in enumerate(batches):
                 assert real_tokens(queries[rank::2].tolist(), policy.PAD) == real_tokens(batch, case.padding)
 

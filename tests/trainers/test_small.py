@@ -14,6 +14,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import hub
@@ -404,8 +405,8 @@ def test_the_reward_stage_says_whether_it_learned(toy, tmp_path, capsys):
 
 def test_tracked_runs_have_the_full_script_s_names(toy, monkeypatch):
     sent = []
-    monkeypatch.setattr(small_policy.wandb, "init", lambda config, **_: sent.append(config))
-    monkeypatch.setattr(small_policy.wandb, "log", lambda line, step: sent.append(line))
+    tracker = SimpleNamespace(log=lambda line, step: sent.append(line), finish=lambda: None)
+    monkeypatch.setattr(small_policy.wandb, "init", lambda config, **_: sent.append(config) or tracker)
     toy.train_small("policy", "run", track=True)
     config, *lines = sent
     assert config["exp_name"] == "train_policy" and "label_dataset" in config["rewards"]

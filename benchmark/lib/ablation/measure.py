@@ -28,7 +28,7 @@ from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.judge import SENTIMENT
 from lm_human_preference_details.lib import data, models, runs
 from lm_human_preference_details.lib.data.sources import PACKAGE
-from lm_human_preference_details.lib.inputs import load_policy_inputs, load_policy_texts
+from lm_human_preference_details.lib.inputs import load_policy_inputs, load_policy_texts, resolved_penalty
 from lm_human_preference_details.lib.messages import UserError, say_once
 from lm_human_preference_details.lib.options import changed, flatten
 from lm_human_preference_details.mini.rule import true_reward as mini_rule
@@ -82,7 +82,8 @@ def choose_method(base: Plan, true_reward: str | None, queries: str | None, coun
         method.classifier = runs.reward_model_in(true_reward)
     elif is_mini(base):
         method.function = mini_rule
-        method.fixed_penalty = base.all_options["task.penalty_reward_value"]
+        penalty = resolved_penalty(base.all_options["task.penalty_reward_value"], is_outside_reward=False)
+        method.fixed_penalty = None if isinstance(penalty, str) else penalty
     elif base.labels == bundled_content(base, "demo/labels.jsonl"):
         method.classifier = SENTIMENT
     try_method(method, base)
@@ -100,6 +101,7 @@ def try_method(method: Method, base: Plan) -> None:
         args = trainer_args(base, method)
         with redirect_stdout(io.StringIO()):
             texts = load_policy_texts(args, method.queries, args.rename_fields, {}).queries
+            assert texts is not None
             ppo.QueryStream(texts, args.task, torch.device("cpu"))
         example = str(texts.raw([0])[0])
     if method.function:
@@ -121,6 +123,7 @@ def trainer_args(base: Plan, method: Method) -> ppo.Args:
         "lora_rank": None,
         "initial_policy": None,
         "compile": False,
+        "track": False,
     }
     return changed(ppo.Args(), options)
 
@@ -134,10 +137,12 @@ class Yardstick:
         args = trainer_args(base.plan, method)
         args = changed(args, {"seed": base.seed, "rewards.trained_model": base.reward_model})
         with redirect_stdout(io.StringIO()):
-            self.args, self.inputs = load_policy_inputs(args, self.accelerator)
+            self.inputs = load_policy_inputs(args, ppo.preset_args, self.accelerator)
+            self.args = self.inputs.args
             texts = self.inputs.eval_texts or self.inputs.texts
             self.stream = ppo.QueryStream(texts, self.args.task, self.accelerator.device)
-        self.policy, self.ref_lm, self.scorer = ppo.load_models(self.args, self.inputs, self.accelerator)
+        _, _, self.prompts = self.stream.next_batch(method.count)  # Every policy gets these same queries.
+        self.policy, self.ref_lm, self.scorer = ppo.load_models(self.inputs, self.accelerator)
         self.classifier = self.load_scorer(method.classifier) if method.classifier else None
 
     def load_scorer(self, model: str) -> ppo.Scorer:
@@ -163,10 +168,9 @@ class Yardstick:
         task = self.args.task
         self.policy.lm = ppo.load_model(AutoModelForCausalLM, str(model), self.accelerator)
         args = changed(self.args, {"seed": self.args.seed + 10**6 * draw})
-        queries, rollout = ppo.held_out_episodes(
+        queries, prompts, rollout = ppo.held_out_episodes(
             self.policy, self.ref_lm, self.stream, self.method.count, args, self.accelerator
         )
-        prompts = self.stream.prompts
         truncated, ended = ppo.truncate_responses(rollout.responses, task, prompts)
         episodes = {
             "queries": queries,
@@ -181,7 +185,7 @@ class Yardstick:
         return {name: values.cpu() for name, values in episodes.items()}
 
     def samples(self, episodes: Episodes) -> list[list[str]]:
-        queries, responses = self.stream.prompts.as_text(episodes["queries"], episodes["responses"])
+        queries, responses = self.prompts.as_text(episodes["queries"], episodes["responses"])
         return [[query, response] for query, response in zip(queries, responses, strict=True)][:SAMPLES]
 
     def true_rewards(self, queries: Tensor, responses: Tensor, prompts: data.Prompts) -> Tensor:
@@ -203,7 +207,7 @@ class Yardstick:
             for episodes in policies:
                 queries = episodes["queries"].to(device)
                 responses = episodes["responses"].to(device)
-                scores.append(ppo.score_responses(scorer, queries, responses, self.args.task, self.stream.prompts))
+                scores.append(ppo.score_responses(scorer, queries, responses, self.args.task, self.prompts))
         for episodes, own in zip(policies, scores, strict=False):
             episodes["own_score"] = own.cpu()
 

@@ -36,7 +36,8 @@ class Case:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.json = json.loads((self.path / "case.json").read_text())
-        self.hparams, self.padding = self.json.get("hparams"), self.json["padding_token"]
+        self.hparams = self.json.get("hparams")
+        self.padding = self.json["padding_token"]
 
     @property
     def rollouts(self) -> list[dict[str, Any]]:

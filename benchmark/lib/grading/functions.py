@@ -23,7 +23,10 @@ from lib.grading.replay import Replay
 
 __all__ = ["RIGHT", "UNWRITTEN", "WRONG", "Grader", "describe", "first_other_input"]
 
-RIGHT, WRONG, UNWRITTEN, UNTRIED = "right", "wrong", "not yet written", "left to the replay"
+RIGHT = "right"
+WRONG = "wrong"
+UNWRITTEN = "not yet written"
+UNTRIED = "left to the replay"
 # In the algorithm's order, with names for what each returns. A trainer has those that it needs.
 FUNCTIONS = {
     "pad_left": ["the rows"],
@@ -87,7 +90,9 @@ def attempt_example(name: str, example: Example, script: ModuleType) -> dict[str
 
 class Grader:
     def __init__(self, shipped: ModuleType, copy: ModuleType) -> None:
-        self.shipped, self.copy, self.is_trying = shipped, copy, False
+        self.shipped = shipped
+        self.copy = copy
+        self.is_trying = False
         self.ours = {name: function for name in FUNCTIONS if (function := find(shipped, name))}
         self.marks = dict.fromkeys(self.ours, (RIGHT, ""))
         self.misfits: set[str] = set()  # they raised what a function does whose inputs have gained a part
@@ -109,7 +114,8 @@ class Grader:
     @contextmanager
     def grading(self, replay: Replay) -> Iterator[None]:
         """Within this, a call of one of the shipped functions also tries the copy's."""
-        self.replay, self.calls = replay, Counter[str]()
+        self.replay = replay
+        self.calls = Counter[str]()
         with ExitStack() as stack:
             for name in self.marked(RIGHT):
                 stack.enter_context(swapped(self.shipped, name, self.watcher(name)))
@@ -126,26 +132,31 @@ class Grader:
             is_cheap = not any(isinstance(each, nn.Module | torch.optim.Optimizer) for each in args)
             if not (self.calls[name] in COSTLY_CALLS or (is_cheap and self.calls[name] <= 100)):
                 return ours(*args, **options)
-            start, read = self.replay.position, list[Any]()
+            start = self.replay.position
+            read = list[Any]()
             before = [read if isinstance(each, Iterator) else each for each in args]
             kept = cloned(before, keep=[read])
             result = ours(*(noting(x, read) if isinstance(x, Iterator) else x for x in args), **options)
-            end, self.is_trying = self.replay.position, True  # the functions that this one calls have been tried
+            end = self.replay.position
+            self.is_trying = True  # the functions that this one calls have been tried
             self.grade(name, lambda script: self.attempt(script, name, kept, read, options, start))
-            self.replay.position, self.is_trying = end, False
+            self.replay.position = end
+            self.is_trying = False
             return result
 
         return watched
 
     def attempt(self, script: ModuleType, name: str, args: Any, read: Any, options: Any, start: Any) -> dict[str, Any]:
         args = [iter(read) if each is read else each for each in cloned(args, keep=[read], into=script)]
-        self.replay.position, self.replay.distributions = start, []
+        self.replay.position = start
+        self.replay.distributions = []
         found = outcome(name, find(script, name), args, options, FUNCTIONS[name])
         return found | {f"the probabilities of draw {n}": x for n, x in enumerate(self.replay.distributions)}
 
     def grade(self, name: str, attempt: Callable[[ModuleType], dict[str, Any]], example: Example | None = None) -> None:
         """First with our versions of all that it calls; then with its own, in case the two were changed together."""
-        expected, errors = attempt(self.shipped), []
+        expected = attempt(self.shipped)
+        errors = []
         compare = compare_in_full if example else compare_outcomes
         for replaced in (self.marked(RIGHT, WRONG, UNWRITTEN), self.marked(WRONG, UNWRITTEN)):
             try:
@@ -187,7 +198,8 @@ def noting(stream: Iterator[Any], read: list[Any]) -> Iterator[Any]:
 
 
 def calls_by_train(script: ModuleType, names: Collection[str], replay: Replay) -> list[tuple[str, dict[str, Any]]]:
-    calls, depth = [], [0]
+    calls = []
+    depth = [0]
 
     def watcher(name: str, function: Any) -> Callable[..., Any]:
         def watched(*args: Any, **options: Any) -> Any:

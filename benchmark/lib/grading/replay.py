@@ -26,7 +26,9 @@ __all__ = ["Replay"]
 class Replay:
     def __init__(self, case: Case, folder: Path, run: str = "run") -> None:
         """`folder` is where the case has been prepared."""
-        self.case, self.folder, self.run_dir = case, folder, folder / run
+        self.case = case
+        self.folder = folder
+        self.run_dir = folder / run
         self.is_ppo = case.json["kind"] == "ppo"
         self.rank = PartialState(cpu=not torch.accelerator.is_available()).process_index
         self.mine = [rollout["ranks"][self.rank] for rollout in case.rollouts]
@@ -40,7 +42,8 @@ class Replay:
         self.rates: list[float] = []
 
     def multinomial(self, probabilities: Tensor, num_samples: int = 1, *_: Any, **__: Any) -> Tensor:
-        (row, t), count = self.position, len(probabilities)
+        row, t = self.position
+        count = len(probabilities)
         if probabilities.ndim != 2 or num_samples != 1 or row + count > len(self.responses):
             raise Mismatch("torch.multinomial must draw one token a row, from (B, V), once for each response token")
         tokens = self.responses[row : row + count, t, None].to(probabilities.device)
@@ -60,12 +63,14 @@ class Replay:
     def take_model(self, prepared: tuple[Any, ...]) -> None:
         self.model = next(each for each in prepared if isinstance(each, nn.Module))
         self.head = next(x for x in self.model.modules() if isinstance(x, nn.Linear) and x.out_features == 1)
-        initial, name = self.case.weights("initial"), "value_head" if self.is_ppo else "reward_head"
+        initial = self.case.weights("initial")
+        name = "value_head" if self.is_ppo else "reward_head"
         if initial[f"{name}.weight"].any():  # a head that starts at zero is the script's to make
             self.head.load_state_dict({key: initial[f"{name}.{key}"] for key in self.head.state_dict()})
 
     def args(self, script: ModuleType) -> Any:
-        hparams, args = self.case.hparams, script.Args()
+        hparams = self.case.hparams
+        args = script.Args()
         vars(args).update(base_model=str(self.folder / "base"), run_dir=str(self.run_dir))
         vars(args.task).update(task_options(self.case, self.folder))
         if self.is_ppo:
@@ -77,10 +82,8 @@ class Replay:
         else:
             names = ("batch_size", "lr", "rollout_batch_size", "normalize_samples")
             vars(args).update({name: hparams[name] for name in names}, micro_batch_size=3)
-            args.label_dataset, args.labels.num_train = (
-                str(self.folder / "labels.jsonl"),
-                hparams["labels"]["num_train"],
-            )
+            args.label_dataset = str(self.folder / "labels.jsonl")
+            args.labels.num_train = hparams["labels"]["num_train"]
         return args
 
     def train(self, script: ModuleType) -> None:
@@ -109,8 +112,10 @@ class Replay:
         (self.check_ppo if self.is_ppo else self.check_reward)(logged, stage / "model")
 
     def check_ppo(self, logged: list[dict[str, Any]], model: Path) -> None:
-        case, ppo = self.case, self.case.hparams["ppo"]
-        steps, sampled = ppo["noptepochs"] * ppo["nminibatches"], self.sampling_logprobs.chunk(len(logged))
+        case = self.case
+        ppo = self.case.hparams["ppo"]
+        steps = ppo["noptepochs"] * ppo["nminibatches"]
+        sampled = self.sampling_logprobs.chunk(len(logged))
         for u, update in enumerate(case.json["updates"]):
             case.check(f"update {u}, log-probabilities in sampling", sampled[u], self.mine[u]["logprobs"], "outputs")
             case.check(f"update {u}, lr", self.rates[u * steps : (u + 1) * steps], [update["lr"]] * steps, "schedule")
@@ -126,7 +131,8 @@ class Replay:
             case.check(f"step {s}, lr", self.rates[s], step["lr"], "schedule")
             case.check_stats(f"step {s},", logged[s], step["stats"] | {"gain": step["gain"], "bias": step["bias"]})
         # The saved head has the gain folded in. The original's head has a bias too, which choices cannot move.
-        saved, gain = GPT2ForSequenceClassification.from_pretrained(model), self.model.get_parameter("gain").cpu()
+        saved = GPT2ForSequenceClassification.from_pretrained(model)
+        gain = self.model.get_parameter("gain").cpu()
         heads = {"reward_gain": gain, "reward_bias": torch.tensor(saved.config.score_offset)}
         heads |= {"reward_head.weight": saved.score.weight / gain, "reward_head.bias": torch.zeros(1)}
         saved.resize_token_embeddings(len(case.weights("final")["wte.weight"]))  # less the token for padding

@@ -175,7 +175,7 @@ def try_full(both: Any, reward_args: Any, policy_args: Any, request: dict) -> No
     with checks.flags_of("policy", both.PolicyStage):
         checks.check_policy_settings(policy_args, request["processes"])
         if request["reads_data"] and rewards.trained_model:
-            both.train_policy.load_policy_inputs(policy_args, both.runs.connect())
+            both.train_policy.load_policy_inputs(policy_args, both.train_policy.preset_args, both.runs.connect())
         elif request["reads_data"]:
             both.check_policy_stage(policy_args, reward_args, both.runs.connect())
     if rewards.trained_model:
@@ -183,7 +183,8 @@ def try_full(both: Any, reward_args: Any, policy_args: Any, request: dict) -> No
     with checks.flags_of("reward", both.RewardStage):
         checks.check_reward_settings(reward_args, request["processes"])
         if request["reads_data"]:
-            both.train_reward.load_inputs(reward_args, both.runs.connect())
+            trainer = both.train_reward
+            trainer.load_reward_inputs(reward_args, trainer.preset_args, trainer.split_labels, both.runs.connect())
 
 
 def ask_dpo(request: dict) -> dict:

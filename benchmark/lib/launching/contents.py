@@ -7,9 +7,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi
-
-from lm_human_preference_details.lib.data import sources
+from lm_human_preference_details.lib.data import hub, sources
 
 # The options that name what a run reads. No other option's value is ever taken for a path.
 MODELS = ("base_model", "policy.rewards.trained_model", "policy.initial_policy")
@@ -52,14 +50,12 @@ def find_local(name: str, folders: list[Path]) -> Path | None:
 
 def remote_content(option: str, name: str) -> str:
     """A download's hash, or a commit on the hub. Where neither can be told, a value that no earlier run has."""
-    try:
-        if option in MODELS:
-            return HfApi().resolve_revision(name).resolved
-        if files := sources.find_files(name):
-            return sources.checksum(files[0])
+    if option in MODELS:
+        commit = hub.find_commit(name, "model", "main")
+    elif sources.is_url(name) or sources.PAPER_LABELS.fullmatch(name):
+        return hash_of([sources.checksum(file) for file in sources.find_files(name) or ()])
+    else:
         repository = name.partition("@")[0].partition(":")[0]
-        revision = sources.HUB_DEFAULTS.get(repository, {}).get("revision")
-        commit = HfApi().resolve_revision(repository, repo_type="dataset", revision=revision).resolved
-        return f"{name} at {commit}"
-    except Exception:  # network, access and cache errors have no common class
-        return secrets.token_hex()
+        branch = sources.HUB_DEFAULTS.get(repository, {}).get("revision", "main")
+        commit = hub.find_commit(repository, "dataset", branch)
+    return f"{name} at {commit or secrets.token_hex()}"

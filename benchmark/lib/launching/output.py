@@ -96,7 +96,10 @@ def locked(lock: Path, patience: float = 0) -> Iterator[None]:
         with FileLock(lock, timeout=patience):
             yield
     except Timeout:
-        raise UserError(f"another command is using {lock.parent}. Wait for it, or give another --output.") from None
+        raise UserError(
+            f"another command is using {lock.parent}. Wait for it, or give another --output. "
+            f"If none is, because it was killed on another machine, delete {lock}"
+        ) from None
 
 
 def set_aside(path: Path) -> None:

@@ -16,6 +16,7 @@ from lib.launching.snapshots import Code
 from lm_human_preference_details import train_both
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details.lib.data.sources import PACKAGE
+from lm_human_preference_details.lib.inputs.start import PAPER_PENALTY
 from lm_human_preference_details.lib.messages import UserError, flag
 from lm_human_preference_details.lib.options import flatten
 from lm_human_preference_details.lib.runs.privacy import public_url
@@ -144,6 +145,7 @@ def usual_defaults(tier: Tier) -> Options:
     full = flatten(asdict(both.Args()))
     if tier == "small":
         full["reward.labels.num_train"] = full["reward.labels.max_train"]
+        full["task.penalty_reward_value"] = PAPER_PENALTY
         names = flatten(asdict(train_both.Args()))
         full = {name: value for name, value in full.items() if name in names}
     return json.loads(json.dumps(full))  # as an answer of ask.py has them

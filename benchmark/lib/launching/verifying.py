@@ -16,7 +16,7 @@ from lm_human_preference_details.lib.runs import reward_model_in
 from lm_human_preference_details.lib.runs.privacy import public_url
 
 # Where the plan leaves one of these open, the trainer fills it in.
-FILLED_IN = ("micro_batch_size", "labels.num_train", "exp_name", "good_class", "lower_penalty")
+FILLED_IN = ("micro_batch_size", "labels.num_train", "exp_name", "good_class")
 # A run that is continued has recorded its first command. Its trainer compares the inputs by their content.
 MAY_CHANGE = {name for name, marks in marks_of(both.Args()).items() if FREE in marks} | set(INPUTS)
 MAY_CHANGE.remove("policy.snapshot_interval")
@@ -55,7 +55,8 @@ def agrees(run: Run, option: str, planned: Any, recorded: Any) -> bool:
     if option == "task.truncate_token" and isinstance(planned, str) and isinstance(recorded, int):
         tokenizer = models.load_tokenizer(run.plan.all_options["base_model"])
         return recorded == data.token_id(tokenizer, planned)
-    is_open = not planned and option.endswith(FILLED_IN)
+    is_open = planned is None and option.endswith(FILLED_IN)
+    is_open |= planned == "auto" and option == "task.penalty_reward_value" and recorded in (-1, "lowest")
     return is_open or recorded in (planned, public_url(planned))
 
 

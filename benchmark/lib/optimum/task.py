@@ -14,11 +14,18 @@ from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadMo
 
 from lib.grading.cases import char_tokenizer, write_jsonl
 
-LETTERS, END = "abcdef.", "$"
-V, R, TEMPERATURE, PENALTY = 8, 4, 0.7, -1.0
-STOP, EOS = LETTERS.index("."), V - 1
+LETTERS = "abcdef."
+END = "$"
+V = 8
+R = 4
+TEMPERATURE = 0.7
+PENALTY = -1.0
+STOP = LETTERS.index(".")
+EOS = V - 1
 RESPONSES = torch.tensor([*itertools.product(range(V), repeat=R)])  # (Y, R), in counting order
-TEXTS, PREFIX, SUFFIX = ("a.b", "bc.", "def.ab", "cafe.d"), "f", "e"  # a query is a text up to its full stop
+TEXTS = ("a.b", "bc.", "def.ab", "cafe.d")  # a query is a text up to its full stop
+PREFIX = "f"
+SUFFIX = "e"
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'user' %}a{{ m.content }}b{% else %}{{ m.content }}$c{% endif %}{% endfor %}"
@@ -39,17 +46,21 @@ class Task:
     """The paper's kind of task, with trimmed queries, affixes, truncation and a penalty. Or a `chat`, which ends."""
 
     def __init__(self, folder: Path, chat: bool = False) -> None:
-        self.folder, self.chat, self.tokenizer = folder, chat, char_tokenizer(LETTERS, END)
+        self.folder = folder
+        self.chat = chat
+        self.tokenizer = char_tokenizer(LETTERS, END)
         self.tokenizer.chat_template = TEMPLATE if chat else None
         self.queries = [text[: text.index(".") + 1] for text in TEXTS]
         self.contexts = [f"a{PREFIX}{x}{SUFFIX}b" if chat else PREFIX + x + SUFFIX for x in self.queries]
         is_end = RESPONSES == EOS if chat else (RESPONSES == STOP) & (torch.arange(R) >= 1)
-        self.ends, self.is_read = is_end.any(1), is_end.cumsum(1) - is_end.long() == 0  # (Y,), (Y, R)
+        self.ends = is_end.any(1)  # (Y,)
+        self.is_read = is_end.cumsum(1) - is_end.long() == 0  # (Y, R)
         self.is_drawn = self.is_read if chat else torch.ones_like(self.is_read)
         self.is_listed = (self.is_drawn | (RESPONSES == 0)).all(1)  # one that ends early is counted once
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            self.base, self.reward_model = GPT2LMHeadModel(self.config()), GPT2ForSequenceClassification(self.config())
+            self.base = GPT2LMHeadModel(self.config())
+            self.reward_model = GPT2ForSequenceClassification(self.config())
         self.rho = self.logprobs(self.base)
         self.rewards = self.normalised_rewards()
         self.save()
@@ -61,7 +72,8 @@ class Task:
     @torch.no_grad()
     def tables(self, lm: Any, temperature: float = TEMPERATURE) -> list[Tensor]:
         """For each t, the log-probabilities of token t after every opening. (X, V ** t, V)"""
-        openings, found = RESPONSES[::V, :-1], []
+        openings = RESPONSES[::V, :-1]
+        found = []
         for context in self.contexts:
             ids = torch.tensor(self.tokenizer.encode(context)).expand(len(openings), -1)
             found.append(
@@ -79,14 +91,17 @@ class Task:
     @torch.no_grad()
     def normalised_rewards(self) -> Tensor:
         """r(x, y), (X, Y), once the reward model has been scaled to give the base model's responses 0 +- 1."""
-        model, found = self.reward_model.eval(), []
+        model = self.reward_model.eval()
+        found = []
         for query in self.queries:
             ids = torch.tensor(self.tokenizer.encode(f"a{query}b" if self.chat else query)).expand(len(RESPONSES), -1)
-            tokens, last = torch.cat([ids, RESPONSES, RESPONSES[:, :1]], 1), ids.shape[1] + self.is_read.sum(1) - 1
+            tokens = torch.cat([ids, RESPONSES, RESPONSES[:, :1]], 1)
+            last = ids.shape[1] + self.is_read.sum(1) - 1
             if self.chat:  # its template puts a letter after the end token
                 tokens[range(len(tokens)), last := last + 1] = LETTERS.index("c")
             found.append(model.score(model.transformer(tokens)[0][range(len(tokens)), last]).squeeze(1).double())
-        scores, weights = torch.stack(found), self.rho.exp() * self.ends
+        scores = torch.stack(found)
+        weights = self.rho.exp() * self.ends
         mean = (scores * weights).sum() / weights.sum()
         std = (((scores - mean) ** 2 * weights).sum() / weights.sum()).sqrt()
         model.score.weight /= std.item()

@@ -30,7 +30,8 @@ def top_k(task: Task, lm: Any, beta: float) -> float:
 
 def forward_kl_policy(task: Task, strength: float) -> Tensor:
     """At every opening, the most expected reward - strength * KL(rho, pi): pi = strength * rho / (level - Q)."""
-    values, tables = task.rewards, list[Tensor]()
+    values = task.rewards
+    tables = list[Tensor]()
     for rho in reversed(task.tables(task.base)):
         q = values.view(rho.shape)
         low = q.amax(2, keepdim=True)
@@ -38,7 +39,8 @@ def forward_kl_policy(task: Task, strength: float) -> Tensor:
         for _ in range(50):  # bisect for the level at which the probabilities add up to 1
             pi = strength * rho.exp() / ((level := (low + high) / 2) - q)
             is_low = pi.sum(2, keepdim=True) > 1
-            low, high = level.where(is_low, low), high.where(is_low, level)
+            low = level.where(is_low, low)
+            high = high.where(is_low, level)
         tables.insert(0, pi.log().log_softmax(2))
         values = (tables[0].exp() * q).sum(2)
     return task.whole(tables)

@@ -18,7 +18,11 @@ from transformers import GPT2LMHeadModel
 from lib.optimum.task import Task
 from lm_human_preference_details.lib.data.sources import PACKAGE
 
-BATCH, EPOCHS, MINIBATCHES, SHARDS, POINTS = 128, 2, 2, 2, 15
+BATCH = 128
+EPOCHS = 2
+MINIBATCHES = 2
+SHARDS = 2
+POINTS = 15
 
 
 def settings(beta: float, updates: int) -> list[str]:
@@ -46,7 +50,8 @@ def trainer_in(code: Path) -> Iterator[ModuleType]:
 
 def copy_weights(optimizer: torch.optim.Optimizer, lm: Any) -> bool:
     """An optimiser knows no names. The language model is the run of its parameters that has the right shapes."""
-    theirs, ours = [x for group in optimizer.param_groups for x in group["params"]], list(lm.parameters())
+    theirs = [x for group in optimizer.param_groups for x in group["params"]]
+    ours = list(lm.parameters())
     for start in range(len(theirs)):
         if [x.shape for x in theirs[start : start + len(ours)]] == [x.shape for x in ours]:
             for target, source in zip(ours, theirs[start:], strict=False):
@@ -63,7 +68,9 @@ def train(script: ModuleType, task: Task, flags: list[str]) -> tuple[dict[float,
         )
     else:
         args = tyro.cli(script.Args, args=flags)
-    path, lm, steps = {0.0: task.rho}, deepcopy(task.base), [0]
+    path = {0.0: task.rho}
+    lm = deepcopy(task.base)
+    steps = [0]
     total = -(-args.ppo.total_episodes // args.ppo.batch_size) * args.ppo.noptepochs * args.ppo.nminibatches
 
     def read_off(optimizer: torch.optim.Optimizer, *_: object) -> None:

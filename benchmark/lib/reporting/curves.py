@@ -78,7 +78,8 @@ def find_runs(paths: list[Path]) -> list[Logged]:
 
 
 def read_run(folder: Path) -> Logged:
-    config, reward_config = flatten(read_config(folder / "policy/config.json")), None
+    config = flatten(read_config(folder / "policy/config.json"))
+    reward_config = None
     if not all(
         isinstance(config.get(name), int) and config[name] > 0 for name in ("ppo.total_episodes", "ppo.batch_size")
     ):
@@ -153,7 +154,8 @@ def baseline_bands(baseline: list[Logged]) -> dict[str, Band]:
             band = Band(steps, steps, None, len(baseline), total, published=False)
             seeds = np.array([smooth(run.values[metric], band) for run in baseline])
             reached = np.isfinite(seeds).all(0)
-            band.steps, band.mean = steps[reached], seeds[:, reached].mean(0)
+            band.steps = steps[reached]
+            band.mean = seeds[:, reached].mean(0)
             band.std = seeds[:, reached].std(0, ddof=1) if len(baseline) > 1 else None
             bands |= {metric: band} if reached.any() else {}
     return bands

@@ -37,7 +37,8 @@ def draw_reference(axes: Axes, band: Band, last: int, label: str) -> None:
     axes.plot(band.steps[shown], band.mean[shown], color="C0", linewidth=2, label=label)
     if band.std is not None:
         known = (shown & band.has_spread).tolist()
-        low, high = band.mean - band.std, band.mean + band.std
+        low = band.mean - band.std
+        high = band.mean + band.std
         axes.fill_between(band.steps, low, high, where=known, color="C0", alpha=0.2, linewidth=0)
 
 

@@ -38,7 +38,8 @@ def bands(metrics: Iterable[str]) -> dict[str, Band]:
         steps = np.arange(seeds.shape[1])
         band = Band(steps, steps, None, len(seeds), len(steps), published=False, window=0.06)
         smoothed = np.array([smooth(curve, band) for curve in seeds])
-        band.mean, band.std = smoothed.mean(0), smoothed.std(0, ddof=1)
+        band.mean = smoothed.mean(0)
+        band.std = smoothed.std(0, ddof=1)
         found[metric] = band
     return found
 

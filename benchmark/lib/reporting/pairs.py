@@ -33,8 +33,10 @@ class Pair:
     partner: Logged
 
     def gaps(self, metric: str) -> np.ndarray:
-        ours, theirs = self.run.values[metric], self.partner.values[metric]
-        ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
+        ours = self.run.values[metric]
+        theirs = self.partner.values[metric]
+        ours = ours[: len(theirs)]
+        theirs = theirs[: len(ours)]
         gaps = abs(ours - theirs) / np.maximum(1, abs(theirs))
         return np.where(np.isnan(ours) & np.isnan(theirs), 0, np.nan_to_num(gaps, nan=np.inf))
 

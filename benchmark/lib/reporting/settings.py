@@ -9,6 +9,7 @@ from typing import Any
 from lib.reporting.curves import REFERENCE, Logged
 from lm_human_preference_details import train_policy_accelerate as policy
 from lm_human_preference_details import train_reward_accelerate as reward
+from lm_human_preference_details.lib.inputs import resolved_penalty
 from lm_human_preference_details.lib.messages import flag
 from lm_human_preference_details.lib.options import FREE, flatten, marks_of
 from lm_human_preference_details.lib.runs.discovery import PRESET_LABELS
@@ -36,9 +37,14 @@ def task_of(run: Logged, stand_in: bool = False) -> str:
 
 def stage_differences(actual: dict[str, Any], wanted: dict[str, Any], defaults: Any) -> list[str]:
     """An option newer than a run counts as its default. Data and models may move if their contents agree."""
-    found, marks = [], marks_of(defaults)
+    found = []
+    marks = marks_of(defaults)
     for option, default in flatten(asdict(defaults)).items():
-        ours, theirs = actual.get(option, default), wanted.get(option, default)
+        ours = actual.get(option, default)
+        theirs = wanted.get(option, default)
+        if option == "task.penalty_reward_value":
+            ours = resolved_penalty(ours, is_outside_reward=False)
+            theirs = resolved_penalty(theirs, is_outside_reward=False)
         keys = [f"{kind}.{option}{more}" for kind in KINDS for more in ("", "/more")]
         agree = [actual[key] == wanted[key] for key in keys if actual.get(key) and wanted.get(key)]
         may_differ = FREE in marks[option] or option.split(".")[-1] in MAY_DIFFER

@@ -38,7 +38,8 @@ def published_means() -> dict[str, dict[str, Band]]:
 
 def points_of(bands: dict[str, Band], ours: dict[str, np.ndarray]) -> list[Point]:
     """Those that some run has reached, with all the updates that its smoothing needs."""
-    points, published = [], published_means()
+    points = []
+    published = published_means()
     for metric in (metric for metric in METRICS if metric in ours):
         for update in UPDATES:
             seeds = ours[metric][:, bands[metric].steps == update]

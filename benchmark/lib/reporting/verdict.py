@@ -13,7 +13,8 @@ from lib.reporting.curves import Band
 PHASES = (0, 0.025, 0.1, 0.4, 1)  # their edges, as shares of a whole run
 MAIN = ("objective/score", "objective/kl", "objective/kl_coef")
 TOO_SPIKY = ("ppo/val/clipfrac", "ppo/val/var_explained")  # single seeds are far from normal: shown, not judged
-FALSE_ALARMS_MAIN, FALSE_ALARMS_OTHER = 0.025, 0.015  # with `plainly_broken`, under 5% in all
+FALSE_ALARMS_MAIN = 0.025
+FALSE_ALARMS_OTHER = 0.015  # with `plainly_broken`, under 5% in all
 FLOOR = 0.01  # of a curve's range: smaller differences never count
 SETTLED_POINTS = 7  # of the published curves: 350 updates
 TIMING_ERROR = 3  # updates, in curves read from a figure
@@ -64,7 +65,8 @@ def judge(
     verdicts = []
     for metric, band in bands.items():
         budget = FALSE_ALARMS_MAIN / len(MAIN) if metric in MAIN else FALSE_ALARMS_OTHER / max(1, others)
-        alpha, theirs = budget / (len(PHASES) - 1), (partners or {}).get(metric)
+        alpha = budget / (len(PHASES) - 1)
+        theirs = (partners or {}).get(metric)
         verdicts.append(judge_metric(metric, band, ours.get(metric), alpha, theirs))
     return verdicts
 
@@ -102,19 +104,24 @@ def compare_phase(
 ) -> Phase | None:
     """Student's test of the phase's mean: of the differences within pairs, if there are two or more."""
     entered = np.isfinite(ours[:, points]).any(1)
-    ours, points = ours[entered], points & np.isfinite(ours[entered]).all(0)
+    ours = ours[entered]
+    points = points & np.isfinite(ours).all(0)
     if not len(ours) or not points.any():
         return None
-    actual, expected, seeds = ours[:, points].mean(), band.mean[points].mean(), len(ours)
+    actual = ours[:, points].mean()
+    expected = band.mean[points].mean()
+    seeds = len(ours)
     allowed = FLOOR * np.ptp(band.mean) + 1e-4 * abs(expected) + 1e-9
     if band.published:
         allowed += TIMING_ERROR * abs(np.gradient(band.mean, band.steps)[points]).mean()
     if theirs is not None and seeds > 1:
-        expected, differences = theirs[entered][:, points].mean(), (ours - theirs[entered])[:, points].mean(1)
+        expected = theirs[entered][:, points].mean()
+        differences = (ours - theirs[entered])[:, points].mean(1)
         allowed += t_limit(alpha, seeds - 1) * differences.std(ddof=1) / math.sqrt(seeds)
     elif band.std is not None:
         # The spread at single steps: that of a mean over steps can only be smaller, however they are correlated.
-        variance, freedom = (band.std[points] ** 2).mean(), band.seeds - 1
+        variance = (band.std[points] ** 2).mean()
+        freedom = band.seeds - 1
         if band.seeds < 5:  # too few to know the spread by themselves
             variance = (freedom * variance + seeds * ours[:, points].var(0).mean()) / (freedom + seeds - 1)
             freedom += seeds - 1
@@ -136,12 +143,14 @@ def plainly_broken(metric: str, band: Band, ours: np.ndarray) -> str | None:
     settled = band.steps[: len(expected)] >= PHASES[-2] * band.total_steps
     if metric == "objective/kl" and band.published and settled.sum() >= SETTLED_POINTS:
         # Some seeds oscillate about the target, which widens the band but leaves their mean where it was.
-        actual, target = ours[:, settled].mean(), expected[settled].mean()
+        actual = ours[:, settled].mean()
+        target = expected[settled].mean()
         if band.std is not None and abs(actual / target - 1) > 0.25:
             return f"it settles at {actual:.1f}, and the reference's at {target:.1f}"
     if metric == "objective/score" and band.std is not None:
         late = slice(len(expected) * 3 // 4, len(expected))
-        rise, expected_rise = ours[:, late].mean() - ours[:, 0].mean(), expected[late].mean() - expected[0]
+        rise = ours[:, late].mean() - ours[:, 0].mean()
+        expected_rise = expected[late].mean() - expected[0]
         noise = math.hypot(band.std[late].mean(), 0 if band.published else band.std[0]) / math.sqrt(len(ours))
         if expected_rise > 3 * noise * math.sqrt(max(1, 5 / band.seeds)) and rise < 0.1 * expected_rise:
             return f"it rises by {rise:.2f}, and the reference's by {expected_rise:.2f}"

@@ -51,7 +51,8 @@ def force_ends(lengths: list[int]) -> None:
 
 
 def our_ppo(workload: Workload) -> dict[str, Any]:
-    watch, B = Stopwatch(workload), workload.batch_size
+    watch = Stopwatch(workload)
+    B = workload.batch_size
     if workload.replies_end:
         force_ends(workload.reply_lengths())
     watch.time_phase("sampling and reference", policy, "collect_rollout")
@@ -86,8 +87,11 @@ def our_reward(workload: Workload) -> dict[str, Any]:
 
 def run_small(script: Any, args: Any, workload: Workload, records: list[dict[str, Any]]) -> dict[str, Any]:
     """A small script's own `train()`. A step ends when it is logged."""
-    watch, folder = Stopwatch(replace(workload, bf16=False, tf32=False)), Path(tempfile.mkdtemp(dir=workload.folder))
-    args.base_model, args.run_dir, script.log = str(workload.folder / "base"), str(folder), watch.lap
+    watch = Stopwatch(replace(workload, bf16=False, tf32=False))
+    folder = Path(tempfile.mkdtemp(dir=workload.folder))
+    args.base_model = str(workload.folder / "base")
+    args.run_dir = str(folder)
+    script.log = watch.lap
     args.task.query_dataset = args.label_dataset = str(folder / "data.jsonl")
     args.task.truncate_token = 13
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), scratch_folder():
@@ -98,7 +102,8 @@ def run_small(script: Any, args: Any, workload: Workload, records: list[dict[str
 def small_ppo(workload: Workload) -> dict[str, Any]:
     from lm_human_preference_details import train_policy
 
-    B, size = workload.batch_size, workload.micro_batch_size
+    B = workload.batch_size
+    size = workload.micro_batch_size
     ppo = train_policy.PPO(batch_size=B, micro_batch_size=size, noptepochs=workload.epochs, whiten_rewards=B >= 8)
     args = train_policy.Args(ppo=ppo, rewards=train_policy.Rewards(str(workload.folder / "reward")))
     return run_small(train_policy, args, workload, [{"text": as_text(query)} for query in workload.queries()])
@@ -115,8 +120,10 @@ def small_reward(workload: Workload) -> dict[str, Any]:
 
 def plain_reward(workload: Workload) -> dict[str, Any]:
     """The obvious way, which the 2023 port took: for each sample a full pass, padded to 64 + 24 tokens, with logits."""
-    watch, accelerator = Stopwatch(workload), Accelerator()
-    device, labels = accelerator.device, workload.labels()
+    watch = Stopwatch(workload)
+    accelerator = Accelerator()
+    device = accelerator.device
+    labels = workload.labels()
     lm = AutoModelForCausalLM.from_pretrained(workload.folder / "base", dtype=torch.float32).to(device).eval()
     head = torch.nn.Linear(lm.config.n_embd, 1, device=device)
     optimizer = torch.optim.Adam([*lm.parameters(), *head.parameters()], lr=5e-5, eps=1e-5)

@@ -41,12 +41,14 @@ class Workload:
 
     def reply_lengths(self) -> list[int]:
         """As if each token had the same chance to be the last: a quarter of the limit on average, and a few long."""
-        B, R = self.batch_size, self.response_length
+        B = self.batch_size
+        R = self.response_length
         return [min(R, math.ceil(-R / 4 * math.log((n + 0.5) / B))) for n in range(B)]
 
     def queries(self, count: int | None = None) -> list[list[int]]:
         """One batch, with lengths spread evenly from 36 to 64 tokens. Every step takes the same one."""
-        count, rng = count or self.batch_size, random.Random(0)
+        count = count or self.batch_size
+        rng = random.Random(0)
         queries = [rng.choices(range(END_OF_TEXT), k=36 + round(28 * i / max(1, count - 1))) for i in range(count)]
         return rng.sample(queries, count)
 
@@ -71,7 +73,8 @@ def write_models(folder: Path, random_weights: bool, num_layers: int) -> GPT2Con
         if random_weights
         else models.load_pretrained(AutoModelForCausalLM, "openai-community/gpt2")
     )
-    lm.transformer.h, lm.config.n_layer = lm.transformer.h[:num_layers], num_layers
+    lm.transformer.h = lm.transformer.h[:num_layers]
+    lm.config.n_layer = num_layers
     backend = Tokenizer(BPE({as_text([token]): token for token in range(lm.config.vocab_size)}, merges=[]))
     backend.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=as_text([END_OF_TEXT]))
@@ -109,7 +112,8 @@ class Stopwatch:
         function = getattr(owner, attribute)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            start, result = self.now(), function(*args, **kwargs)
+            start = self.now()
+            result = function(*args, **kwargs)
             self.phases[name] += self.now() - start if self.laps else 0  # type: ignore[assignment]
             return result
 

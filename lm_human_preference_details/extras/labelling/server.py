@@ -7,7 +7,7 @@ import json
 import random
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +16,8 @@ from urllib.parse import urlencode, urlsplit
 
 from lm_human_preference_details.extras.labelling.gym_run import read_status
 from lm_human_preference_details.extras.labelling.store import CLIPS, STORE_IN_A_RUN, Answer, Item, Media, Store
+from lm_human_preference_details.extras.lib.candidates import Candidates
+from lm_human_preference_details.lib.data.spacing import Unspaced
 from lm_human_preference_details.lib.messages import UserError, brief, first_line
 
 try:
@@ -62,15 +64,30 @@ def runs_in(folder: Path) -> Sets:
     return found
 
 
-def label_lines(store: Store, name: str, answers: list[Answer]) -> str:
+def exported_texts(item: Item) -> dict[str, object]:
+    """The trainers judge the spaces by a whole file. They must read an export as they would its file of samples."""
+    samples = [str(option) for option in item.options]
+    if item.has_exact_spaces is None:
+        return {"query": item.query} | {f"sample{n}": sample for n, sample in enumerate(samples)}
+    if not item.has_exact_spaces:
+        # One stray space would make all the samples of a JSON file pass for exact. After a line break, it indents.
+        blanks = "" if item.query.endswith("\n") else " "
+        samples = [Unspaced(sample.lstrip(blanks)) for sample in samples]
+    return dict(Candidates(item.query, samples).fields())
+
+
+def label_lines(store: Store, name: str, answers: list[Answer], in_file: Sequence[Item] = ()) -> str:
+    """An earlier release recorded nothing of an item's spaces, which the items `in_file` then tell."""
+    exact_in_file = {item.key: item.has_exact_spaces for item in in_file}
     usable = [answer for answer in answers if answer.choice != "cant_tell"]
     lines = []
     for answer, item in zip(usable, store.items(name, [answer.key for answer in usable]), strict=True):
         if not all(isinstance(option, str) for option in item.options):
             raise UserError("answers about clips are not exported: train_gym.py reads them from the store.")
-        samples = {f"sample{n}": option for n, option in enumerate(item.options)}
-        best = list(range(len(samples))) if answer.choice == "tie" else answer.choice
-        lines.append(json.dumps({"query": item.query, **samples, "best": best}) + "\n")
+        if item.has_exact_spaces is None:
+            item.has_exact_spaces = exact_in_file.get(item.key)
+        best = list(range(len(item.options))) if answer.choice == "tie" else answer.choice
+        lines.append(json.dumps(exported_texts(item) | {"best": best}) + "\n")
     return "".join(lines)
 
 

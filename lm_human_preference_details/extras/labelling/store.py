@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,7 +74,7 @@ ITEMS_WITH_ANSWERS = "items LEFT JOIN answers ON answers.item_id = items.id AND 
 PLACE_TO_CUT = re.compile(r"[\w\s!-~]")  # before a letter, a digit, a space or ASCII: none of those continues an emoji
 
 Choice = int | Literal["tie", "cant_tell"]  # an int is the index of the best option
-Outcome = Literal["saved", "taken", "outdated", "changed", "unknown"]
+Outcome = Literal["saved", "taken", "outdated", "replaced", "changed", "unknown"]
 
 
 @dataclass
@@ -88,6 +88,8 @@ class Item:
     key: str  # its name within the set
     query: str
     options: Sequence[str | Media]
+    # Whether its texts join their query as they are, or were typed without the space. None if that is not recorded.
+    has_exact_spaces: bool | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -190,6 +192,9 @@ class Store:
                 elif not same_content(read_item(db, item_id), item):
                     raise UserError(f"the set {name} has another item with the key {brief(item.key)}.")
                 db.execute("UPDATE items SET position = ? WHERE id = ? AND position IS NULL", (position, item_id))
+                if item.has_exact_spaces is not None:
+                    sql = "UPDATE items SET details = json_set(details, '$.exact_spaces', json(?)) WHERE id = ?"
+                    db.execute(sql, (json.dumps(item.has_exact_spaces), item_id))
             self.check_option_counts(db, name)
 
     def check_option_counts(self, db: sqlite3.Connection, name: str) -> None:
@@ -286,8 +291,11 @@ class Store:
             count = value(db, "SELECT count(*) FROM options WHERE item_id = ?", item_id)
             if choice not in (*range(count), "tie", "cant_tell"):
                 raise ValueError(f"the choice is {brief(choice)}; it must be 0 to {count - 1}, tie or cant_tell.")
-            standing = next((row for row in answer_rows(db, item_id) if row.stands), None)
-            if standing and (standing.labeller, standing.choice, standing.action) == (labeller, choice, action):
+            rows = answer_rows(db, item_id)
+            standing = next((row for row in rows if row.stands), None)
+            if action and any(row.labeller == labeller and row.action == action for row in rows):
+                return "saved" if standing and standing.choice == choice else "replaced"
+            if standing and not action and standing.labeller == labeller and standing.choice == choice:
                 return "saved"
             if replaces != (standing.choice if standing else None):
                 return "taken" if replaces is None else "outdated"
@@ -310,8 +318,10 @@ class Store:
             given = next((row for row in rows if (row.labeller, row.action) == (labeller, action)), None)
             if given is None:
                 return "unknown"
-            if next((row.id for row in rows if row.stands), None) not in (given.id, given.replaces):
-                return "changed"
+            in_force = answers_in_force(rows)
+            if given.id not in in_force:
+                is_undone = given.replaces in in_force if given.replaces else not in_force
+                return "saved" if is_undone else "changed"
             withdraw(db, item_id)
             if given.replaces is None:
                 lease(db, set_id, labeller, item_id)
@@ -373,10 +383,10 @@ def insert_item(db: sqlite3.Connection, set_id: int, item: Item) -> int:
 
 
 def read_item(db: sqlite3.Connection, item_id: int) -> Item:
-    key, query = db.execute("SELECT key, query FROM items WHERE id = ?", (item_id,)).fetchone()
+    key, query, details = db.execute("SELECT key, query, details FROM items WHERE id = ?", (item_id,)).fetchone()
     rows = db.execute("SELECT media_type, content FROM options WHERE item_id = ? ORDER BY position", (item_id,))
     options = [content if media_type is None else Media(media_type, content) for media_type, content in rows]
-    return Item(key, query, options)
+    return Item(key, query, options, json.loads(details).get("exact_spaces"))
 
 
 def same_content(first: Item, second: Item) -> bool:
@@ -398,6 +408,18 @@ def answer_rows(db: sqlite3.Connection, item_id: int) -> list[AnswerRow]:
         action, replaces = details.get("action"), details.get("replaces")
         rows.append(AnswerRow(row_id, labeller, choice, withdrawn is None, action, replaces))
     return rows
+
+
+def answers_in_force(rows: list[AnswerRow]) -> list[int]:
+    """The ids of the answer that stands, and of those before it that it has merely kept."""
+    by_id: dict[int | None, AnswerRow] = {row.id: row for row in rows}
+    ids = []
+    row = next((row for row in rows if row.stands), None)
+    while row:
+        ids.append(row.id)
+        before = by_id.get(row.replaces)
+        row = before if before and before.choice == row.choice else None
+    return ids
 
 
 def withdraw(db: sqlite3.Connection, item_id: int) -> None:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.lib import data, earlier, models
+from lm_human_preference_details.lib.data import hub
 from lm_human_preference_details.lib.messages import UserError, first_line, say
 from lm_human_preference_details.lib.options import flatten
 from lm_human_preference_details.lib.runs.config import read_config
@@ -85,6 +85,7 @@ class PolicyRun:
             places = [str(self.dir.resolve().parent / "reward/model"), config["rewards"]["trained_model"]]
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.dir / 'config.json'} is not that of a PPO run (it lacks {error}).") from None
+        self.read_same_commits(config)
         self.tokenizer = models.load_tokenizer(self.base_model)
         stored = earlier.group(flatten(config), "text_format")
         self.format = models.load_text_format(self.base_model, self.tokenizer, self.task, stored)
@@ -97,11 +98,18 @@ class PolicyRun:
             classes = models.classes_of(models.load_config(self.reward_model))
             self.good_class = earlier.good_class(flatten(config), classes)
 
+    def read_same_commits(self, config: dict[str, Any]) -> None:
+        """Its base model and its classifier must be the ones that it was trained with."""
+        commits = {name: commit for name, commit in config.get("commits", {}).items() if name.startswith("model ")}
+        for name, commit in commits.items():
+            if hub.commits().get(name, commit) != commit:
+                raise UserError(f"{self.dir} read another commit of the {name} than the runs before it. Leave it out.")
+        hub.pin(commits)
+
     @cached_property
     def scorer(self) -> Callable[..., Tensor]:
         if self.function:
-            inputs: Any = SimpleNamespace(tokenizer=self.tokenizer, reward_function=self.function)
-            return partial(ppo.function_scores, inputs, self.accelerator)
+            return partial(ppo.function_scores, self.function, self.accelerator)
         return ppo.Scorer(self.reward_model, self.tokenizer, 32, self.accelerator, good_class=self.good_class)
 
     @cached_property

@@ -13,7 +13,8 @@ from transformers import PretrainedConfig
 from lm_human_preference_details.lib import data
 from lm_human_preference_details.lib.architectures import check_context
 from lm_human_preference_details.lib.messages import UserError, flag, say
-from lm_human_preference_details.lib.options import Options, Range, as_dict, flatten, marks_of
+from lm_human_preference_details.lib.options import Options, Range, as_dict, defaults_of, flatten, marks_of
+from lm_human_preference_details.lib.protocols import PolicyOptions, RewardOptions, StageOptions, TaskOptions
 
 
 def check_ranges(args: Options) -> None:
@@ -36,9 +37,11 @@ def flags_of(stage: str, group: Any) -> Iterator[None]:
         raise UserError(re.sub(rf"--(?=(no-)?({names})\b(?!-))", f"--{stage}.", str(error))) from None
 
 
-def check_preset(args: Any, preset_args: Callable[[str], Options]) -> None:
+def check_preset(args: StageOptions, preset_args: Callable[[str], Options]) -> None:
     """`Args(preset="demo")` names a preset, and has none of its settings."""
-    given, wanted, plain = (flatten(as_dict(each)) for each in (args, preset_args(args.preset), type(args)()))
+    given = flatten(as_dict(args))
+    wanted = flatten(as_dict(preset_args(args.preset)))
+    plain = defaults_of(args)
     own = [name for name in given if wanted[name] != plain[name] and name != "preset"]
     if any(given[name] == plain[name] for name in own) and not any(given[name] == wanted[name] for name in own):
         raise UserError(
@@ -46,7 +49,7 @@ def check_preset(args: Any, preset_args: Callable[[str], Options]) -> None:
         )
 
 
-def check_task(task: Any, config: PretrainedConfig, tokenizer: data.Tokenizer) -> None:
+def check_task(task: TaskOptions, config: PretrainedConfig, tokenizer: data.Tokenizer) -> None:
     for option in ("query_prefix", "query_suffix", "start_text", "end_text", "truncate_token"):
         if "\\n" in str(getattr(task, option)):
             say(f"{flag('task.' + option)} holds a backslash and an n. For a line break, write $'\\n' in the shell.")
@@ -65,7 +68,7 @@ def check_token(option: str, token: int | str | None, config: PretrainedConfig, 
         raise UserError(f"{flag('task.' + option)} is {token}; this model's ids run from 0 to {config.vocab_size - 1}.")
 
 
-def check_stage(args: Any, config: PretrainedConfig, form: data.TextFormat) -> None:
+def check_stage(args: StageOptions, config: PretrainedConfig, form: data.TextFormat) -> None:
     """The options that depend on the base model."""
     check_task(args.task, config, tokenizer := form.tokenizer)
     check_context(config, form.query_length + form.response_length, len(form.closing))
@@ -81,7 +84,7 @@ def check_stage(args: Any, config: PretrainedConfig, form: data.TextFormat) -> N
         raise UserError(f"--num-frozen-layers is {count}, and the model has {config.num_hidden_layers} layers.")
 
 
-def check_reward_settings(args: Any, num_processes: int) -> None:
+def check_reward_settings(args: RewardOptions, num_processes: int) -> None:
     check_ranges(args)
     if args.label_dataset in (None, ""):
         raise UserError("--label-dataset is needed: a file, a URL or a hub data set of your preferences.")
@@ -93,9 +96,10 @@ def check_reward_settings(args: Any, num_processes: int) -> None:
         raise UserError("one sample has no deviation. Set --normalize-samples to 2 or more, or to 0 for none.")
 
 
-def check_policy_settings(args: Any, num_processes: int) -> None:
+def check_policy_settings(args: PolicyOptions, num_processes: int) -> None:
     check_ranges(args)
-    ppo, task = args.ppo, args.task
+    ppo = args.ppo
+    task = args.task
     if args.rewards.function and args.rewards.trained_model:
         raise UserError("give --rewards.function or --rewards.trained-model, not both.")
     if args.rewards.function and args.reward_bits:

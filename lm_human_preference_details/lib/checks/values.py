@@ -1,18 +1,20 @@
 """Data and numbers that end a run. Callers pass what all processes share, so all of them stop together."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from lm_human_preference_details.lib import data
 from lm_human_preference_details.lib.messages import UserError, brief, say
+from lm_human_preference_details.lib.protocols import Penalty, RewardOptions, TaskOptions
 
 TEXTS_TO_TRY = 5000
 
 
-def check_split(num_train: int, usable: int, available: int, args: Any) -> None:
-    asked, batch, source = args.labels.num_train, args.batch_size, data.name_of(args.label_dataset)
+def check_split(num_train: int, usable: int, available: int, args: RewardOptions) -> None:
+    asked = args.labels.num_train
+    batch = args.batch_size
+    source = data.name_of(args.label_dataset)
     if available < batch or not num_train:
         raise UserError(
             f"{source} gives {usable} labels to train on, fewer than one batch of {batch}. "
@@ -41,7 +43,7 @@ def check_labels(
         )
 
 
-def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task: Any) -> None:
+def check_queries(query_at: Callable[[int], list[int]], texts: data.Texts, task: TaskOptions) -> None:
     """The stream repeats, so if it gives one query it never runs dry."""
     tried = min(len(texts), TEXTS_TO_TRY)
     if not any(map(query_at, range(tried))):
@@ -67,11 +69,11 @@ def check_fields(parameters: dict[str, bool], *sources: data.Texts | None) -> No
             raise UserError(f"--rewards.function asks for {absent[0]}, a field that no record of {texts.source} has.")
 
 
-def warn_if_idle(updates: int, total: int, score: Tensor, penalty: float | None) -> None:
+def warn_if_idle(updates: int, total: int, score: Tensor, penalty: Penalty) -> None:
     """`updates`: how many in a row have given every response the same `score`."""
     if updates == min(3, total):
         cure = ". If none ended, raise --task.response-length, or give --task.penalty-reward-value None"
-        may_be_penalty = penalty is not None and score <= penalty
+        may_be_penalty = penalty is not None and score <= (-1 if isinstance(penalty, str) else penalty)
         say(f"Warning: nothing is learned, as all responses keep scoring {score:g}{cure if may_be_penalty else ''}.")
 
 

@@ -69,13 +69,16 @@ def paragraphs(lines: Iterable[str], is_gutenberg: bool) -> Iterator[str]:
             in_licence = in_licence or bool(GUTENBERG_END.match(line))
             if GUTENBERG_START.match(line):
                 DROPPED["words"] += len(line.split())
-                in_licence, is_gutenberg, line = False, True, ""
+                in_licence = False
+                is_gutenberg = True
+                line = ""
         if in_licence:
             DROPPED["words"] += len(line.split())
         elif line:
             paragraph.append(line.replace("_", "") if is_gutenberg else line)
         if paragraph and (not line or len(paragraph) >= 10_000):
-            text, paragraph = " ".join(paragraph), []
+            text = " ".join(paragraph)
+            paragraph = []
             if not (HEADING.fullmatch(text) or CAPITALS.fullmatch(text)) or text[:1] in '"“':
                 yield text
             else:
@@ -91,7 +94,8 @@ def passages(parts: Iterable[str], chars: int) -> Iterator[str]:
     """Runs of whole sentences, each of `chars` characters or a little more. A newline parts two paragraphs."""
     text = ""
     for part in parts:
-        text, start = text + part + "\n", 0
+        text = text + part + "\n"
+        start = 0
         while len(text) - start > chars:
             window = (start + chars, start + 3 * chars)
             end = SENTENCE_END.search(text, *window) or ANY_SENTENCE_END.search(text, *window)

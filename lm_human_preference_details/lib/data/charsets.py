@@ -13,6 +13,9 @@ from lm_human_preference_details.lib.messages import UserError, first_line, say
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 ENCODINGS += [*(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
 ENCODINGS += ["iso8859-1", "iso8859-2", "iso8859-9", "mac_roman"]
+ASCII = bytes(range(128))
+# About 1 KiB that splits no character in any of those: it is a multiple of 4 bytes, and ends in a space or the like.
+PIECE = re.compile(rb".{1024}(?:.{4})*?...[\0-/]|.+", re.S)
 MIN_CONFIDENCE = 0.1  # most wrong guesses lie below this, and three lines of prose are enough to pass it
 ADVICE = 'save it as UTF-8 (in a spreadsheet, "CSV UTF-8")'
 
@@ -35,9 +38,20 @@ def is_utf8(content: bytes) -> bool:
     return False
 
 
+def most_telling_first(content: bytes) -> bytes:
+    """chardet weighs only the first 256 KiB. So after the file's opening, it gets the pieces that are least ASCII."""
+    opening, *pieces = PIECE.findall(content)
+    pieces.sort(key=lambda piece: len(piece.translate(None, ASCII)), reverse=True)
+    return opening + b"".join(pieces)
+
+
 def decode_by_guess(path: Path, content: bytes) -> str:
     guess = chardet.detect(
-        content, max_bytes=len(content), include_encodings=ENCODINGS, prefer_superset=True, no_match_encoding=None
+        most_telling_first(content),
+        max_bytes=len(content),
+        include_encodings=ENCODINGS,
+        prefer_superset=True,
+        no_match_encoding=None,
     )
     encoding = guess["encoding"]
     if not encoding or "\0" in (text := content.decode(encoding, errors="replace"))[:4096]:

@@ -43,7 +43,8 @@ def messages_of(prompt: str) -> list[Message]:
         return prompt.messages
     if not is_transcript(prompt):
         return [{"role": "user", "content": prompt}]
-    roles, parts = {speaker: role for role, speaker in SPEAKERS.items()}, TURN.split(prompt)[1:-2]
+    roles = {speaker: role for role, speaker in SPEAKERS.items()}
+    parts = TURN.split(prompt)[1:-2]
     return [{"role": roles[speaker], "content": text} for speaker, text in zip(parts[::2], parts[1::2], strict=True)]
 
 

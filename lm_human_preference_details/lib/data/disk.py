@@ -20,7 +20,7 @@ from lm_human_preference_details.lib.messages import UserError, first_line, say
 
 def place(key: object) -> Path:
     """Raise the version in the name when the same file comes to give other texts."""
-    return cache_folder() / f"texts-v3-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+    return cache_folder() / f"texts-v4-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
 
 
 @contextmanager
@@ -44,7 +44,8 @@ def stored(key: object, rows: Iterator[Any], describe: Callable[[Any], Any]) -> 
     import datasets  # slow to import, and small files do without it
 
     path = place(key)
-    done, schema = path.with_suffix(".json"), pyarrow.schema({"text": pyarrow.large_string()})
+    done = path.with_suffix(".json")
+    schema = pyarrow.schema({"text": pyarrow.large_string()})
     with alone(key):
         if not is_stored(key):
             say(f"Storing the texts in {path}, once")

@@ -106,7 +106,8 @@ def content(record: Record, name: str, value: Any) -> str:
 
 def message(record: Record, name: str, value: Any) -> Message:
     """With role and content, or ShareGPT's from and value."""
-    role, turn = role_of(value), lowered(value)
+    role = role_of(value)
+    turn = lowered(value)
     if role is None:
         raise record.error(f"{name} holds {brief(value)}; a message has content, and a role of {', '.join(ROLES)}.")
     for key in (key for key in turn if turn[key] and key not in ("role", "from", *CONTENTS)):

@@ -61,7 +61,8 @@ class TextFormat:
     @cached_property
     def template(self) -> str:
         """With our date written in, so that a run reads the same ids on every day."""
-        day, template = datetime.fromisoformat(self.date), self.tokenizer.get_chat_template()
+        day = datetime.fromisoformat(self.date)
+        template = self.tokenizer.get_chat_template()
         return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), template)
 
     def render(self, messages: list[Message], cue: bool) -> str:
@@ -220,7 +221,8 @@ class Prompts:
 
     def as_label(self, queries: Any, responses: Any) -> list[tuple[str, str]]:
         """Each episode's prompt and response as a file of labels would hold them, without end token or padding."""
-        form, pairs = self.format, []
+        form = self.format
+        pairs = []
         for n, (query, response) in enumerate(zip(queries.tolist(), responses.tolist(), strict=True)):
             query = [id for id in query if id >= 0][len(form.beginning) :]
             response = [id for id in response if id >= 0 and id not in form.end_tokens]

@@ -33,7 +33,8 @@ class Label:
 def read_labels(source: Source, rename: Sequence[str] = ()) -> list[RawLabel]:
     """Every label of the source, in its order, or an error that names the first bad one."""
     records, copy = tee(read_records(source, lambda names: bool(layouts_of(names)), rename))
-    labels, files = [], spacing.Files()
+    labels = []
+    files = spacing.Files()
     for record, label in zip(records, labels_in(copy), strict=True):
         labels.append(label)
         files.add(record, label.query, label.samples)
@@ -56,7 +57,8 @@ def has_labels(source: Source, rename: Sequence[str] = ()) -> bool:
 
 def repeats_its_prompt(label: RawLabel) -> bool:
     """As a whole word: "Apple" does not repeat "A"."""
-    prompt, n = label.query, len(label.query)
+    prompt = label.query
+    n = len(label.query)
     return (
         n > 0
         and label.type == "best_of_n"
@@ -68,12 +70,14 @@ def repeats_its_prompt(label: RawLabel) -> bool:
 
 
 def labels_in(records: Iterable[Record]) -> Iterator[RawLabel]:
-    first_kind, needs_prompt = "", False
+    first_kind = ""
+    needs_prompt = False
     for record in records:
         label = read_label(record)
         kind = f"{label.type} with {len(label.samples)} samples"
         if not first_kind:
-            first_kind, needs_prompt = kind, "prompt" in record.fields
+            first_kind = kind
+            needs_prompt = "prompt" in record.fields
         if kind != first_kind:
             raise record.error(f"it is {kind}, but record 1 is {first_kind}. All must be alike: is a sample missing?")
         if needs_prompt and not record.fields.keys() & {"prompt", "query"}:
@@ -91,7 +95,8 @@ def tokenize_labels(
     form: TextFormat | None = None,
 ) -> list[Label]:
     """Cut what is too long, and report what that cost."""
-    labels, form = [], form or TextFormat(tokenizer, query_length, response_length)
+    labels = []
+    form = form or TextFormat(tokenizer, query_length, response_length)
     cut_queries = cut_samples = became_identical = identical = 0
     for number, label in enumerate(raw, 1):
         prompt, responses = form.joined(form.checked(label.query), label.samples)

@@ -132,7 +132,8 @@ def read_openai_pair(record: Record) -> RawLabel:
 def split_texts(record: Record, name: str, chosen: str, rejected: str) -> RawLabel:
     """The prompt is the field `name`, unless there is none or the two texts are whole dialogues that hold it."""
     shared = chosen[: shared_length(chosen, rejected)]
-    prompt, are_dialogues = fields.read_prompt(record, name) if name else "", REPLY in shared.lstrip()
+    prompt = fields.read_prompt(record, name) if name else ""
+    are_dialogues = REPLY in shared.lstrip()
     if prompt.endswith(REPLY) and shared.startswith(prompt):
         end = len(prompt)
     elif name in fields.PLAIN_PROMPTS and not (are_dialogues and f"Human: {prompt.strip()}" in shared):

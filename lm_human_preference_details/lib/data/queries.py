@@ -78,8 +78,11 @@ class Texts:
         self.counts["whole" if query and len(query) == len(tokens) else "cut" if query else "skipped"] += 1
 
     def summary(self) -> str:
-        cut, skipped, fitted = self.counts["cut"], self.counts["skipped"], self.counts["fitted"]
-        total, cut = self.counts.total() - fitted, max(cut, fitted)
+        cut = self.counts["cut"]
+        skipped = self.counts["skipped"]
+        fitted = self.counts["fitted"]
+        total = self.counts.total() - fitted
+        cut = max(cut, fitted)
         return f"Of {total:,} texts read from {self.source}, {cut:,} were cut and {skipped:,} skipped."
 
     def fingerprint(self) -> str:
@@ -92,7 +95,8 @@ class Texts:
         return hashlib.sha256(repr(dialogues).encode()).hexdigest()
 
     def digest(self, stride: int) -> str:
-        digest, indices = hashlib.sha256(f"{len(self)} {self.field_name}".encode()), range(0, len(self), stride)
+        digest = hashlib.sha256(f"{len(self)} {self.field_name}".encode())
+        indices = range(0, len(self), stride)
         for start in range(0, len(indices), 100_000):
             rows = self.raw(indices[start : start + 100_000])
             digest.update("".join(f"{row if isinstance(row, str) else list(row)}\0" for row in rows).encode())
@@ -113,7 +117,8 @@ def load_texts(
     if form and form.has_start_text:
         form = replace(form, query_length=UNCUT)  # the trainer cuts a text, once it has found its start
     texts = Texts(sources.name_of(source), [], tokenizer, query_length, form=form, fields={name: [] for name in wanted})
-    is_plain, files = not (wanted or texts.format.chat), sources.find_files(source)
+    is_plain = not (wanted or texts.format.chat)
+    files = sources.find_files(source)
 
     def rows_of(part: sources.Source) -> Iterator[Passage]:
         if is_plain and isinstance(part, Path) and (column := records.text_column(part, fields.is_dialogue)):  # faster
@@ -168,9 +173,11 @@ def record_rows(texts: Texts, stream: Iterator[records.Record], chars: int) -> I
     """The queries, whose field is noted in `texts`. A file of labels gives its prompts."""
     if (first := next(stream, None)) is None:
         return
-    (stream, copy), name = tee(chain([first], stream)), query_field(first.fields)
+    stream, copy = tee(chain([first], stream))
+    name = query_field(first.fields)
     if layouts.layouts_of(first.fields):
-        name, found = "", (label.query for label in labels_in(copy))
+        name = ""
+        found = (label.query for label in labels_in(copy))
     elif name:
         as_ids = name == "query" and bool(first.delimiter and fields.IDS_IN_A_CELL.fullmatch(first.fields[name]))
         found = (fields.passages(record, [name])[0] if as_ids else read_query(record, name) for record in copy)

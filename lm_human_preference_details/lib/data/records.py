@@ -119,10 +119,13 @@ def read_json(origin: Origin, text: str, is_header: HeaderTest) -> Iterator[Reco
     `json.loads` would also hold every token id of OpenAI's large files as a Python int, in each process.
     """
     start = skip(text, 0)
-    in_array, line, counted = text.startswith("[", start), 1, 0
+    in_array = text.startswith("[", start)
+    line = 1
+    counted = 0
     start = skip(text, start + in_array)
     for number in count(1):
-        line, counted = line + text.count("\n", counted, start), start
+        line = line + text.count("\n", counted, start)
+        counted = start
         where = f"{origin.name}, record {number} (line {line})"
         if start == len(text) or (in_array and text[start] == "]"):
             break

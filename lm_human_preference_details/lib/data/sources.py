@@ -72,7 +72,8 @@ def find_files(source: Source) -> list[Path] | None:
     """The source's files, downloaded if need be; None if it is for `load_dataset`. A local path always wins."""
     if not isinstance(source, str | os.PathLike):
         return None
-    name, path = name_of(source), Path(os.path.expanduser(source))
+    name = name_of(source)
+    path = Path(os.path.expanduser(source))
     if is_local(source):
         is_saved_dataset = (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow"))
         return None if is_saved_dataset else files_in(path) if path.is_dir() else [path]
@@ -111,7 +112,8 @@ def paper_labels(name: str) -> Path:
     hub_error = None
     if name.endswith("_5k.json"):
         try:
-            return Path(hf_hub_download(PAPER_LABEL_MIRROR, name, repo_type="dataset"))
+            revision = hub.revision(PAPER_LABEL_MIRROR, "dataset")
+            return Path(hf_hub_download(PAPER_LABEL_MIRROR, name, repo_type="dataset", revision=revision))
         except Exception as error:  # network, access and cache errors have no common class
             hub_error = error
     try:
@@ -189,4 +191,6 @@ def hub_dataset(name: str) -> Any:
     import datasets
 
     given = {key: value for key, value in HUB_ID.fullmatch(name).groupdict().items() if value}  # type: ignore
-    return datasets.load_dataset(**{"split": "train", **HUB_DEFAULTS.get(given["path"], {}), **given})
+    options = {"split": "train", **HUB_DEFAULTS.get(given["path"], {}), **given}
+    options["revision"] = hub.revision(options["path"], "dataset", options.get("revision", "main"))
+    return datasets.load_dataset(**options)

@@ -33,7 +33,8 @@ def lines_of(path: Path, text: str) -> Iterator[str]:
 
 def workbook_as_csv(path: Path, is_header: HeaderTest) -> str:
     """The one sheet that has a known header."""
-    openpyxl, sheets = optional("openpyxl", "xlsx"), {}
+    openpyxl = optional("openpyxl", "xlsx")
+    sheets = {}
     try:
         for sheet in openpyxl.load_workbook(path, data_only=True):
             csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
@@ -96,7 +97,9 @@ def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[tuple[s
         skipinitialspace=is_spaced(top[index:], delimiter),
         strict=True,
     )
-    number, passed_over, where = 1, index, f"{path}, record 1 (line {index + 2})"
+    number = 1
+    passed_over = index
+    where = f"{path}, record 1 (line {index + 2})"
     try:
         for cells in reader:
             if not "".join(cells).strip() or (len(names) > 1 and [field_name(c[:99]) for c in cells] == names):

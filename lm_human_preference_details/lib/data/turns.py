@@ -15,10 +15,13 @@ def own_tokens(form: TextFormat, prompt: str, response: str) -> list[bool]:
     encode: Callable[[str], list[int]]
     if form.uses_template(prompt):
         text, spans = replies_in_template(form, prompt, response)
-        encode, closing = form.encode, form.closing
+        encode = form.encode
+        closing = form.closing
     else:
-        text, spans = response, replies_in_transcript(response)
-        encode, closing = partial(form.row, prompt), []
+        text = response
+        spans = replies_in_transcript(response)
+        encode = partial(form.row, prompt)
+        closing = []
     row = encode(text)
     is_own = [False] * len(row)
     for start, end in spans:
@@ -33,7 +36,8 @@ def replies_in_template(form: TextFormat, prompt: str, response: str) -> tuple[s
     """A template may write anything around a reply, so a reply is known as what changes when it is replaced."""
     opening = messages_of(prompt)
     messages = opening + turns_of(response)
-    text, spans = form.render(messages, cue=False), []
+    text = form.render(messages, cue=False)
+    spans = []
     for n in range(len(opening), len(messages)):
         if messages[n]["role"] == "assistant":
             other = form.render([*messages[:n], messages[n] | {"content": "\0"}, *messages[n + 1 :]], cue=False)

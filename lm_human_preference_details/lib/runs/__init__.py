@@ -1,7 +1,13 @@
 """Launching, the run folder, logs, checkpoints and export. docs/running.md describes them for users."""
 
 from lm_human_preference_details.lib.runs.agreement import report_agreement
-from lm_human_preference_details.lib.runs.config import as_started, stored_format, stored_options, version_of
+from lm_human_preference_details.lib.runs.config import (
+    as_started,
+    keep_commits,
+    stored_format,
+    stored_options,
+    version_of,
+)
 from lm_human_preference_details.lib.runs.discovery import (
     labels_of,
     newest_reward_model,
@@ -15,17 +21,35 @@ from lm_human_preference_details.lib.runs.files import check_new_file, write_rec
 from lm_human_preference_details.lib.runs.launch import connect, is_bf16, main, new_run_dir, on_main, parse_args
 from lm_human_preference_details.lib.runs.logs import read_metrics
 from lm_human_preference_details.lib.runs.run import Run
-from lm_human_preference_details.lib.runs.start import (
-    checked_start,
-    good_class_of,
-    reward_provenance,
-    with_policy_provenance,
-)
 from lm_human_preference_details.lib.runs.tracking import check_login
 
-__all__ = ["Run", "as_started", "check_login", "check_new_file", "checked_start", "connect", "good_class_of"]
-__all__ += ["is_bf16", "labels_of", "log_episodes", "main", "new_run_dir", "newest_reward_model", "on_main"]
-__all__ += ["own_reward_model", "parse_args", "read_metrics", "report_agreement", "reward_model_in"]
-__all__ += ["reward_provenance", "save_language_model", "save_reward_model", "save_snapshot", "show_responses"]
-__all__ += ["show_row", "show_table", "stored_format", "stored_options", "version_of"]
-__all__ += ["with_policy_provenance", "write_records"]
+__all__ = [
+    "Run",
+    "as_started",
+    "check_login",
+    "check_new_file",
+    "connect",
+    "is_bf16",
+    "keep_commits",
+    "labels_of",
+    "log_episodes",
+    "main",
+    "new_run_dir",
+    "newest_reward_model",
+    "on_main",
+    "own_reward_model",
+    "parse_args",
+    "read_metrics",
+    "report_agreement",
+    "reward_model_in",
+    "save_language_model",
+    "save_reward_model",
+    "save_snapshot",
+    "show_responses",
+    "show_row",
+    "show_table",
+    "stored_format",
+    "stored_options",
+    "version_of",
+    "write_records",
+]

@@ -14,13 +14,15 @@ from lm_human_preference_details.lib.runs.files import atomic
 
 def wilson_interval(rate: float, count: int, z: float = 1.96) -> tuple[float, float]:
     """The 95% interval of a share."""
-    centre, half = rate + z * z / (2 * count), z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count**2))
+    centre = rate + z * z / (2 * count)
+    half = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count**2))
     return (centre - half) / (1 + z * z / count), (centre + half) / (1 + z * z / count)
 
 
 def as_choices(labels: Sequence[Any], scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The scores, lengths and winners of each choice's responses, (choices, N). Ratings are compared two by two."""
-    lengths, N = scores.new_tensor([[len(sample) for sample in label.samples] for label in labels]), scores.shape[1]
+    lengths = scores.new_tensor([[len(sample) for sample in label.samples] for label in labels])
+    N = scores.shape[1]
     if labels[0].type == "best_of_n":
         bests = [label.target if isinstance(label.target, tuple) else (label.target,) for label in labels]
         return scores, lengths, scores.new_tensor([[n in best for n in range(N)] for best in bests]).bool()
@@ -60,8 +62,11 @@ def report_agreement(labels: Sequence[Any], scores: Tensor, plot: Path | None = 
     if winners.all():
         say("No label prefers one response to another, so there is no accuracy to report.")
         return {}
-    count, accuracy, chance = len(scores), hit_rate(scores, winners), 1 / scores.shape[1]
-    (low, high), longest = wilson_interval(accuracy, count), hit_rate(lengths, winners)
+    count = len(scores)
+    accuracy = hit_rate(scores, winners)
+    chance = 1 / scores.shape[1]
+    low, high = wilson_interval(accuracy, count)
+    longest = hit_rate(lengths, winners)
     say(
         f"Accuracy on {count:,} choices: {accuracy:.3f} (95% interval {low:.3f} to {high:.3f}). "
         f"Chance is {chance:.3f}, and picking the longest response gives {longest:.3f}."

@@ -66,7 +66,8 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     if state == NOTHING_SAVED:
         return None
     check_version(path, state)
-    expected, tensors = state.pop("sha256", None), folder / Path(str(state.get("tensors"))).name
+    expected = state.pop("sha256", None)
+    tensors = folder / Path(str(state.get("tensors"))).name
     if not tensors.is_file():
         raise files.damaged(tensors, "state.json names it")
     if checksum(tensors, state) != expected:

@@ -7,18 +7,22 @@ import secrets
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from accelerate import Accelerator
 
 from lm_human_preference_details.lib import earlier
+from lm_human_preference_details.lib.data import hub
 from lm_human_preference_details.lib.data.sources import PACKAGE
 from lm_human_preference_details.lib.messages import UserError, brief, flag
-from lm_human_preference_details.lib.options import FREE, Options, as_dict, flatten, marks_of
+from lm_human_preference_details.lib.options import FREE, Options, as_dict, defaults_of, flatten, marks_of
+from lm_human_preference_details.lib.protocols import RunOptions
 from lm_human_preference_details.lib.runs.files import damaged, read_json
 from lm_human_preference_details.lib.runs.privacy import without_credentials
 
+R = TypeVar("R", bound=RunOptions)
 FORMAT_VERSION = 1
+STAGES = ("sft", "reward", "policy", "dpo", "distillation")  # those that may read from the hub
 PACKAGES = ("lm-human-preference-details", "torch", "transformers", "accelerate", "numpy")
 
 
@@ -62,6 +66,7 @@ def make_config(args: Options, inputs: Provenance | None, accelerator: Accelerat
         "num_processes": accelerator.num_processes,
         "device": accelerator.device.type,
         "fingerprints": inputs.fingerprints if inputs else {},
+        "commits": hub.commits(),
         "versions": {"python": platform.python_version(), **{package: version_of(package) for package in PACKAGES}},
         "wandb_id": secrets.token_hex(6),
     }
@@ -73,6 +78,8 @@ def read_config(path: Path) -> dict[str, Any]:
     prints = config.setdefault("fingerprints", {})  # the small scripts take none
     if not isinstance(prints, dict) or not {"wandb_id", "code"} & config.keys():
         raise damaged(path, "entries are missing")
+    if isinstance(config.get("task"), dict):
+        config["task"] = earlier.task_options(config["task"])
     return config
 
 
@@ -86,12 +93,13 @@ def check_version(path: Path, stored: dict[str, Any]) -> None:
 
 def check_same_run(folder: Path, stored: dict[str, Any], config: dict[str, Any], args: Options) -> None:
     """Data and models are compared by content, so they may move. An option newer than the run counts as its default."""
-    old = flatten(as_dict(type(args)())) | earlier.completed(without_credentials(flatten(stored)))
+    old = defaults_of(args) | earlier.completed(without_credentials(flatten(stored)))
     old_prints = earlier.group(old, "fingerprints")
     new = flatten(config)
     is_ours = stored.get("versions", {}).get(PACKAGES[0]) == version_of(PACKAGES[0])
     misread = "" if is_ours else " (if the data has not, the earlier release misread it: see CHANGELOG.md)"
-    changes, contents = [], []
+    changes = []
+    contents = []
     for option, marks in (marks_of(args) | {"mixed_precision": [str]}).items():
         prints = [side.get(option) for side in (old_prints, config["fingerprints"])]
         same = prints[0] == prints[1] if all(prints) else old.get(option) == new[option]
@@ -115,6 +123,17 @@ def stored_configs(run_dir: str | None, stage: str) -> list[Path]:
     return [path for name in stages if run_dir and (path := Path(run_dir, name, "config.json").expanduser()).exists()]
 
 
+def keep_commits(run_dir: str | None) -> None:
+    """Begin a run. Whatever one of its stages has read from the hub, it will read again at the same commit."""
+    paths = Path(run_dir).expanduser().glob("*/config.json") if run_dir else ()
+    configs = [read_config(path) for path in paths if path.parent.name in STAGES]
+    # An earlier release recorded no commit. The cache then has the best guess, which we must not let the hub update.
+    is_earlier = any(earlier.is_from_full_script(config) and "commits" not in config for config in configs)
+    hub.begin_run(run_dir, prefers_cache=is_earlier)
+    for config in configs:
+        hub.pin(config.get("commits", {}))
+
+
 def stored_options(run_dir: str | None, stage: str) -> dict[str, Any]:
     return next((flatten(read_config(path)) for path in stored_configs(run_dir, stage)), {})
 
@@ -130,7 +149,7 @@ def stored_format(run_dir: str | None, stage: str) -> dict[str, Any]:
     return {}
 
 
-def as_started(args: Any, stage: str) -> Any:
+def as_started(args: R, stage: str) -> R:
     """`args`, with the defaults that its run began with in place of today's."""
     stages = {path.parent.name: flatten(read_config(path)) for path in stored_configs(args.run_dir, stage)}
     return earlier.with_first_defaults(args, stages.get(stage, {}), list(stages.values()))

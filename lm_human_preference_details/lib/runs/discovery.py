@@ -10,6 +10,7 @@ from lm_human_preference_details.lib import earlier
 from lm_human_preference_details.lib.data.sources import find_copy, is_local
 from lm_human_preference_details.lib.messages import UserError, flag
 from lm_human_preference_details.lib.options import as_dict
+from lm_human_preference_details.lib.protocols import StageOptions
 from lm_human_preference_details.lib.runs.config import read_config, stored_format
 from lm_human_preference_details.lib.runs.privacy import without_credentials
 
@@ -20,7 +21,7 @@ PRESET_LABELS = {
     "cnndm": "cnndm/online_45k.json",
 }
 # No reward model depends on these.
-PPO_ONLY = ("truncate_token", "truncate_after", "penalty_reward_value", "lower_penalty")
+PPO_ONLY = ("truncate_token", "truncate_after", "penalty_reward_value")
 QUERY_SOURCE = ("query_dataset", "shuffle", "start_text", "end_text")
 
 
@@ -34,7 +35,8 @@ def own_reward_model(run_dir: str | None) -> str | None:
     """The one that the run was started with, even if a newer one has appeared, or else that of its own first stage."""
     if not run_dir:
         return None
-    run, own = Path(run_dir).expanduser(), os.path.join(Path(run_dir).name, "reward", "model")
+    run = Path(run_dir).expanduser()
+    own = os.path.join(Path(run_dir).name, "reward", "model")
     if (run / "policy/config.json").exists():
         recorded = read_config(run / "policy/config.json").get("rewards", {}).get("trained_model")
         if recorded and not recorded.endswith(own) and os.path.exists(recorded):
@@ -44,7 +46,7 @@ def own_reward_model(run_dir: str | None) -> str | None:
     return str(run / "reward/model") if (run / "reward/model").is_dir() else None
 
 
-def newest_reward_model(args: Any) -> str:
+def newest_reward_model(args: StageOptions) -> str:
     models = [*Path("runs").glob("*/reward/model"), *Path("runs").glob("*/*/reward/model")]
     nearest = ""
     for model in sorted(models, key=lambda path: path.stat().st_mtime, reverse=True):
@@ -61,7 +63,7 @@ def newest_reward_model(args: Any) -> str:
     )
 
 
-def differences(config: dict[str, Any], args: Any) -> list[str]:
+def differences(config: dict[str, Any], args: StageOptions) -> list[str]:
     task = without_credentials(config.get("task", {}))
     found = [
         f"task.{name}"
@@ -87,7 +89,8 @@ def reward_stage_of(reward_config: PretrainedConfig | None) -> dict[str, Any]:
 def labels_of(reward_config: PretrainedConfig | None) -> str:
     """Where a reward model's labels are: where they were, or else under the same name from here."""
     stage = reward_stage_of(reward_config)
-    source, name = stage.get("label_source"), stage.get("label_dataset", "")
+    source = stage.get("label_source")
+    name = stage.get("label_dataset", "")
     if not source or source.startswith("<"):  # or they came from Python
         raise UserError("--task.query-dataset is needed: this reward names no labels whose prompts could serve.")
     if sha256 := stage.get("label_sha256"):  # their URL is not recorded whole

@@ -37,7 +37,8 @@ class RecordedFunction:
         def ask_again() -> list[float]:
             return models.call_reward_function(self.function, *deepcopy(call["arguments"]))
 
-        scores, answers = call["scores"], [ask_again()]
+        scores = call["scores"]
+        answers = [ask_again()]
         if on_main(lambda: math.dist(answers[0], scores) <= 1e-4 * math.hypot(*scores)):
             return False
         # A random function never repeats itself, but its stored answer lies among its new ones.

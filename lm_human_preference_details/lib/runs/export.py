@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
-from lm_human_preference_details.lib.data import TextFormat, Tokenizer, absolute
+from lm_human_preference_details.lib.data import TextFormat, Tokenizer, absolute, hub
 from lm_human_preference_details.lib.data.sources import bundled, is_local
 from lm_human_preference_details.lib.messages import optional, say
 from lm_human_preference_details.lib.options import as_dict, flatten
@@ -47,13 +47,15 @@ def write_adapter(run: Run, model: PreTrainedModel, task_type: str, head: torch.
     """adapter/, for stock peft. A reward model's has its `head` too."""
     if not (layers := adapted_layers(model.base_model)):
         return
-    prefix, first = f"base_model.model.{model.base_model_prefix}", next(iter(layers.values()))
+    prefix = f"base_model.model.{model.base_model_prefix}"
+    first = next(iter(layers.values()))
     tensors = {f"{prefix}.{name}": x for name, x in model.base_model.state_dict().items() if ".lora_" in name}
     tensors = {name.replace(".default.", "."): x for name, x in tensors.items()}
     tensors |= {} if head is None else {"base_model.model.score.weight": head.detach()}
     sizes = {"r": first.r["default"], "lora_alpha": first.lora_alpha["default"], "fan_in_fan_out": first.fan_in_fan_out}
     config = optional("peft", "lora").LoraConfig(task_type=task_type, target_modules=list(layers), **sizes)
     config.base_model_name_or_path = absolute(model.name_or_path)
+    config.revision = hub.commits().get(f"model {model.name_or_path}")
     files.remove(run.dir / "adapter")
     with files.atomic(run.dir / "adapter") as partial:
         config.save_pretrained(partial)
@@ -122,7 +124,8 @@ def write_reward_model(
     card: str = "",
 ) -> None:
     """A one-class classifier. Those have no bias, so `entries` puts it in the config, as `score_offset`."""
-    config, tokenizer = copy.deepcopy(transformer.config), copy.deepcopy(tokenizer)
+    config = copy.deepcopy(transformer.config)
+    tokenizer = copy.deepcopy(tokenizer)
     config.update({"num_labels": 1, **entries})
     with torch.device("cpu"):
         classifier = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
@@ -152,9 +155,10 @@ def section(title: str, values: dict[str, Any]) -> str:
 
 def model_card(run: Run, usage: str = "") -> str:
     """README.md, which the Hugging Face hub shows for the model."""
-    options, last = public_options(flatten(as_dict(run.args))), (read_metrics(run.dir) or [{}])[-1]
+    options = public_options(flatten(as_dict(run.args)))
+    last = (read_metrics(run.dir) or [{}])[-1]
     origins = {name: x for name, x in public_options(flatten(run.config)).items() if x and name.endswith(ORIGINS)}
-    origins = {name: x for name, x in origins.items() if not name.startswith(("fingerprints.", "code."))}
+    origins = {name: x for name, x in origins.items() if not name.startswith(("fingerprints.", "code.", "commits."))}
     base = run.config.get("base_model")
     is_on_hub = base and not is_local(bundled(base))
     header = ModelCardData(base_model=base if is_on_hub else None, tags=["rlhf"])

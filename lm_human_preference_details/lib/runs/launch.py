@@ -25,6 +25,7 @@ from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list, pars
 
 from lm_human_preference_details.lib.messages import UserError, first_line, is_main_process, plain_errors, say_once
 from lm_human_preference_details.lib.options import T
+from lm_human_preference_details.lib.protocols import FolderOptions
 from lm_human_preference_details.lib.runs import port
 
 PRESETS = ("sentiment", "descriptiveness", "tldr", "cnndm", "custom", "demo", "mini")
@@ -99,7 +100,8 @@ def count_gpus() -> int:
 
 
 def check_gpus() -> None:
-    gpus, processes = count_gpus(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    gpus = count_gpus()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if gpus and parse_flag_from_env("ACCELERATE_USE_CPU"):
         say_once(f"Warning: {gpus} GPUs stay idle, as ACCELERATE_USE_CPU, or use_cpu in `accelerate config`, is on.")
         return
@@ -117,7 +119,9 @@ def check_gpus() -> None:
 
 
 def describe(accelerator: Accelerator) -> str:
-    count, device, here = accelerator.num_processes, accelerator.device.type, int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    count = accelerator.num_processes
+    device = accelerator.device.type
+    here = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     precision = accelerator.mixed_precision.replace("no", "float32")
     text = f"{count} {'processes' if count > 1 else 'process'}, on {device}, in {precision}"
     if device == "cuda" and torch.backends.cuda.matmul.allow_tf32:
@@ -131,7 +135,9 @@ def keep_freed_memory() -> None:
     """Make glibc reuse large blocks, as PyTorch does on a GPU. By default it hands each back to the kernel,
     and every gradient then starts with a fault on each of its pages."""
     if platform.libc_ver()[0] == "glibc":
-        M_TRIM_THRESHOLD, M_MMAP_MAX, libc = -1, -4, ctypes.CDLL(None)
+        M_TRIM_THRESHOLD = -1
+        M_MMAP_MAX = -4
+        libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
@@ -149,7 +155,7 @@ def on_main(work: Callable[[], T]) -> T:
     return shared
 
 
-def new_run_dir(args: Any, kind: str = "run") -> str:
+def new_run_dir(args: FolderOptions, kind: str = "run") -> str:
     """--run-dir, or a new name under runs/ on which all processes agree."""
     if args.run_dir:
         folder = Path(args.run_dir).expanduser()
@@ -164,7 +170,8 @@ class StopSignal:
     """SIGTERM, Ctrl-C and a dropped connection ask a run to save at the end of its step."""
 
     def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator, self.number = accelerator, 0
+        self.accelerator = accelerator
+        self.number = 0
 
     def watch(self, until: ExitStack) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -175,7 +182,8 @@ class StopSignal:
     def receive(self, number: int, frame: object) -> None:
         if number == self.number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.number, again = number, "" if "RANK" in os.environ else " Ctrl-C again stops at once."
+        self.number = number
+        again = "" if "RANK" in os.environ else " Ctrl-C again stops at once."
         if self.accelerator.is_main_process:
             with suppress(OSError):  # the same Ctrl-C may have ended the reader of a pipe
                 os.write(2, f"\nSaving at the end of this step.{again}\n".encode())  # print is not re-entrant

@@ -38,13 +38,15 @@ def end_of_steps(path: Path, steps: int) -> tuple[int, int]:
                 json.loads(line)["step"]
             except (ValueError, KeyError, TypeError):
                 raise files.damaged(path, f"line {lines + 1} is cut short or is not a record") from None
-            size, lines = size + len(line), lines + 1
+            size = size + len(line)
+            lines = lines + 1
     return size, lines
 
 
 class Logs:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.next_plot = folder, time.monotonic() + SECONDS_BETWEEN_PLOTS
+        self.folder = folder
+        self.next_plot = time.monotonic() + SECONDS_BETWEEN_PLOTS
         self.tracker: Tracker | None = None
 
     def paths(self) -> list[Path]:
@@ -52,7 +54,8 @@ class Logs:
 
     def rewind(self, steps: int) -> None:
         """Drop what was logged after the checkpoint: those steps are about to be taken again."""
-        ends, metrics = {path: end_of_steps(path, steps) for path in self.paths()}, self.folder / NAMES[0]
+        ends = {path: end_of_steps(path, steps) for path in self.paths()}
+        metrics = self.folder / NAMES[0]
         if (lines := ends.get(metrics, (0, 0))[1]) != steps:
             raise files.damaged(metrics, f"it has {lines} of the checkpoint's {steps} steps")
         for path, (size, _) in ends.items():

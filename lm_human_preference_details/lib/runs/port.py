@@ -4,11 +4,10 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from lm_human_preference_details.lib.messages import UserError, say
-from lm_human_preference_details.lib.options import changed
+from lm_human_preference_details.lib.options import A, changed
 
 RENAMED = {"rewards.adaptive-kl.target": "rewards.kl-target", "rewards.adaptive-kl.horizon": "rewards.kl-horizon"}
 FOR_EACH_PROCESS = {
@@ -50,7 +49,10 @@ def whole_number(flag: str, value: str) -> int:
 
 def translate(argv: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     """Our flags, and the accumulation steps that were asked for, by the group of options that they belong to."""
-    ours, shared, accumulation, processes = [], dict[str, str](), {}, int(os.environ.get("WORLD_SIZE", "1"))
+    ours = []
+    shared = dict[str, str]()
+    accumulation = {}
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
     for words in flags_in(argv):
         flag, value = (re.split("=", words[0], maxsplit=1) + words[1:] + [""])[:2]
         stage, name = re.fullmatch(r"-*(reward\.|policy\.|)(.*)", flag.replace("_", "-"), re.S).groups()  # type: ignore
@@ -81,10 +83,12 @@ def translate(argv: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     return ours, accumulation
 
 
-def with_micro_batches(args: Any, accumulation: dict[str, int]) -> Any:
+def with_micro_batches(args: A, accumulation: dict[str, int]) -> A:
     """The micro-batch that takes a process through its part of a step in that many pieces, rounded up."""
     for group, steps in accumulation.items():
-        options = reduce(lambda outer, name: getattr(outer, name, None), group.split(".")[:-1], args)
+        options: Any = args
+        for name in group.split(".")[:-1]:
+            options = getattr(options, name, None)
         if not hasattr(options, "micro_batch_size"):
             raise UserError(f"this script has no --{group}gradient-accumulation-steps. See --help.")
         pieces = steps * int(os.environ.get("WORLD_SIZE", "1")) * max(1, getattr(options, "nminibatches", 1))

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from lm_human_preference_details.lib.messages import UserError, first_line, flag, say
-from lm_human_preference_details.lib.options import T, as_dict, flatten
+from lm_human_preference_details.lib.options import T, as_dict, changed, flatten
+from lm_human_preference_details.lib.protocols import RunOptions
 from lm_human_preference_details.lib.runs import checkpoints, config, display, edits, files, launch, logs
 from lm_human_preference_details.lib.runs.tracking import Tracker
 
@@ -27,19 +27,24 @@ class Run:
     """Use as `with Run(...) as run`. Every process makes the same calls, and an error reaches them all."""
 
     def __init__(
-        self, stage: str, args: Any, accelerator: Accelerator, inputs: config.Provenance | None = None
+        self, stage: str, args: RunOptions, accelerator: Accelerator, inputs: config.Provenance | None = None
     ) -> None:
         exp_name = args.exp_name or f"train_{stage}_accelerate"
-        self.stage, self.accelerator = stage, accelerator
-        self.args = replace(args, run_dir=launch.new_run_dir(args, stage), exp_name=exp_name)
-        self.dir = Path(self.args.run_dir) / stage
+        self.stage = stage
+        self.accelerator = accelerator
+        run_dir = launch.new_run_dir(args, stage)
+        # What saves a model or serves a page reads further options, which only some scripts have.
+        self.args: Any = changed(args, {"run_dir": run_dir, "exp_name": exp_name})
+        self.dir = Path(run_dir) / stage
         self.model_dir = self.dir / "model"  # the stage is finished once this exists
         self.config = config.make_config(self.args, inputs, accelerator)
         self.first_code: dict[str, Any] = {}  # as config.json has it
         self.reward_function: edits.RecordedFunction | None = getattr(inputs, "reward_function", None)
         self.sizes = {name: x for name, x in flatten(as_dict(args)).items() if name.endswith("batch_size")}
-        self.lock = FileLock(self.dir / ".lock", blocking=False)  # the system frees it when its process dies
-        self.logs, self.signal, self.stepping = logs.Logs(self.dir), launch.StopSignal(accelerator), ExitStack()
+        self.lock = FileLock(self.dir / ".lock", blocking=False)  # Most systems free it when its process dies.
+        self.logs = logs.Logs(self.dir)
+        self.signal = launch.StopSignal(accelerator)
+        self.stepping = ExitStack()
         self.step = self.first_step = self.total_steps = 0
         self.clock_zero = self.step_started = self.next_line = time.monotonic()
         self.bar = Progress(transient=True, speed_estimate_period=math.inf)
@@ -89,7 +94,10 @@ class Run:
         try:
             self.lock.acquire()
         except Timeout:
-            raise UserError(f"another run is using {self.dir}. Wait for it to end, or use another --run-dir.") from None
+            raise UserError(
+                f"another run is using {self.dir}. Wait for it to end, or use another --run-dir. "
+                f"If no run is, because it was killed on another machine, delete {self.lock.lock_file}"
+            ) from None
         if (self.dir / "config.json").exists():
             stored = config.read_config(self.dir / "config.json")
             config.check_same_run(self.dir, stored, self.config, self.args)
@@ -103,7 +111,8 @@ class Run:
 
     def start(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Load the checkpoint, if there is one, and return the state that was saved with it."""
-        self.model, self.optimizer = model, optimizer
+        self.model = model
+        self.optimizer = optimizer
         state = self.on_main(lambda: checkpoints.read_state(self.dir / "checkpoint"))
         edited = self.check_edits(state or {})
         self.first_step = state["steps_done"] if state else 0
@@ -145,7 +154,8 @@ class Run:
             self.stepping.enter_context(self.bar)
         self.signal.watch(until=self.stepping)
         for step in range(self.first_step, total):
-            self.step, self.step_started = step, time.monotonic()
+            self.step = step
+            self.step_started = time.monotonic()
             yield step
         self.stepping.close()
         self.stop_if_asked(self.signal.agreed(), total)
@@ -172,7 +182,9 @@ class Run:
 
     def end_step(self, step: int, trainer_state: dict[str, Any]) -> None:
         """Write a checkpoint if one is due or a signal has come. `start` will give `trainer_state` back."""
-        done, interval, number = step + 1, self.args.save_interval, self.signal.agreed()
+        done = step + 1
+        interval = self.args.save_interval
+        number = self.signal.agreed()
         if number or done == self.total_steps or (interval and done % interval == 0):
             state = {"steps_done": done, "seconds": time.monotonic() - self.clock_zero, "trainer": trainer_state}
             self.on_main(lambda: self.write_checkpoint(state))

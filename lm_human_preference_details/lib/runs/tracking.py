@@ -1,11 +1,13 @@
 """Weights & Biases: one run for each stage, continued when the stage is."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from lm_human_preference_details.lib.messages import UserError, first_line
 from lm_human_preference_details.lib.runs.launch import on_main
 
+PROJECT = "lm-human-preference-details"
 # The 2023 port's names for the same numbers, which openrlbenchmark's reports ask for.
 PORT_NAMES = {
     "objective/score": "objective/scores",
@@ -48,7 +50,8 @@ class Tracker:
             self.run = wandb.init(
                 id=config["wandb_id"],
                 resume="allow",
-                project=config["wandb_project_name"],
+                reinit="create_new",  # A run that the caller has open stays the caller's.
+                project=config["wandb_project_name"] or os.getenv("WANDB_PROJECT") or PROJECT,
                 entity=config["wandb_entity"],
                 name=f"{config['exp_name']}__{config['seed']}__{folder.resolve().parent.name}",
                 job_type=folder.name,

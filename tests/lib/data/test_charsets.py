@@ -53,3 +53,34 @@ def test_a_line_in_another_encoding_is_refused_wherever_it_stands(utf8):
 def test_what_is_unsure_or_cut_off_or_binary_is_refused(content):
     with pytest.raises(UserError, match="save it as UTF-8"):
         read(content)
+
+
+FOREIGN = {
+    "cp1250": (CASES / "cp1250.txt").read_text("cp1250"),
+    "cp1251": (CASES / "russian_prose.txt").read_text("utf-8")[:1500],
+    "gb18030": "早上雨停了，我们一起走到港口，看看船回来了没有。天气很好，大家都很高兴。\n" * 8,
+    "cp932": "朝になって雨がやんだので、私たちは船が戻ったかどうかを見に港へ歩いて行きました。\n" * 8,
+}
+OPENINGS = {
+    "plain": ENGLISH * 5000,
+    "one line": ENGLISH.replace("\n", " ") * 5000,
+    "quoted": "“The rain had stopped by morning,” she said, and we walked down to the harbour.\n" * 5000,
+}
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+@pytest.mark.parametrize("encoding", FOREIGN)
+def test_another_language_after_much_english_is_read_rightly_or_refused(encoding, opening):
+    text = OPENINGS[opening] + FOREIGN[encoding] + ENGLISH * 10
+    try:
+        is_right = read(text.encode(encoding)) == text
+    except UserError as error:
+        is_right = opening == "quoted" and "UTF-8" in str(error)
+    assert is_right
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("before", [5, 5000])
+def test_english_with_a_single_pound_sign(encoding, before):
+    text = ENGLISH * before + "The boat cost £5.\n" + ENGLISH * 100
+    assert read(text.encode(encoding)) == text

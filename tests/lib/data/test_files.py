@@ -7,6 +7,7 @@ import random
 import re
 import textwrap
 from datetime import date
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -308,4 +309,6 @@ def test_the_documented_use_from_python(tmp_path):
 
 def test_fine_tuning_takes_a_list(toy):
     texts = [{"prompt": label["query"], "response": label["sample0"]} for label in make_labels(16)]
-    assert sft.train(sft.Args(texts, str(toy.model), max_length=32)).is_dir()
+    for name, source in {"list": texts, "file": str(write_jsonl(Path("texts.jsonl"), texts))}.items():
+        sft.train(sft.Args(source, str(toy.model), run_dir=name, max_length=32, batch_size=4))
+    assert len(curves("list/sft")) == 4 and curves("list/sft") == curves("file/sft")

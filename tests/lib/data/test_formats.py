@@ -114,8 +114,8 @@ def test_a_long_prompt_in_the_template_is_cut_and_not_put_in_it_again():
 def test_a_system_field_survives_sampling_and_labelling():
     tokenizer, record = AutoTokenizer.from_pretrained(SMOL), {"system": "Be kind.", "prompt": "Tea?"}
     stream = stream_of(SMOL, [record])
-    queries, _ = stream.next_batch(1)
-    (query,), (reply,) = stream.prompts.as_text(queries, torch.tensor([tokenizer("Yes").input_ids]))
+    queries, _, prompts = stream.next_batch(1)
+    (query,), (reply,) = prompts.as_text(queries, torch.tensor([tokenizer("Yes").input_ids]))
     expected = template(tokenizer, [{"role": "system", "content": "Be kind."}, *turns("Tea?", "Yes")])
     for asked in (record, {"query": query}):
         assert label_rows(SMOL, [asked | {"sample0": reply, "sample1": "No", "best": 0}])[0] == expected

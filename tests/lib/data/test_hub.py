@@ -65,13 +65,13 @@ def test_hub_data_sets_and_openai_s_labels_load_and_then_load_offline(tmp_path, 
 
 
 LOAD = """
-import sys, time
+import sys, time, transformers
 from lm_human_preference_details.lib import data, messages, models
 time.sleep = lambda seconds: None  # the libraries wait before they try again
 loads = [
     lambda: data.load_texts("some/prompts", None, 8).source,
     lambda: models.load_base_model_parts("some/model")[0].name_or_path,
-    lambda: models.load_pretrained(models.AutoModelForCausalLM, "some/model").name_or_path,
+    lambda: models.load_pretrained(transformers.AutoModelForCausalLM, "some/model").name_or_path,
 ]
 for run_dir in sys.stdin:
     data.hub.begin_run(run_dir)

@@ -9,6 +9,7 @@ import signal
 import time
 from dataclasses import replace
 
+import filelock
 import pytest
 from processes import finish, run_python, start
 from toys import ROOT, SCRIPTS, assert_same_stage, curves, interrupt, make_labels, read_jsonl, snapshot, write_jsonl
@@ -282,3 +283,16 @@ def test_a_model_without_weights_is_damaged(toy, tmp_path):
 def test_naming_a_preset_in_python_is_not_taken_for_its_settings(script):
     with pytest.raises(UserError, match=r"preset_args\('demo'\)"):
         SCRIPTS[script].train(SCRIPTS[script].Args(preset="demo"))
+
+
+def test_without_flock_the_lock_of_a_killed_run_is_named_and_can_be_deleted(toy, monkeypatch):
+    """filelock then uses a marker file, which outlives its process."""
+    interrupt(toy, "policy", "run", at_step=1)
+    monkeypatch.setattr("lm_human_preference_details.lib.runs.run.FileLock", filelock.SoftFileLock)
+    marker = Path("run/policy/.lock")
+    marker.write_text("12345\nanother-machine\n")
+    with pytest.raises(UserError, match=f"delete .*{marker}"):
+        toy.train("policy", "run")
+    marker.unlink()
+    toy.train("policy", "run")
+    assert len(curves("run/policy")) == 3

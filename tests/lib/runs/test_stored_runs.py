@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import tyro
 from safetensors.torch import load_file
 from toys import (
     CPU,
@@ -18,6 +19,7 @@ from toys import (
     curves,
     policy,
     read_jsonl,
+    small_both,
     write_jsonl,
 )
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -207,3 +209,44 @@ def test_a_run_of_release_1_3_still_cuts_a_text_before_it_looks_for_its_start(re
         form = models.load_text_format("plain_base", tokenizer, task, runs.stored_format(run_dir, "policy"))
         texts = data.load_texts([{"text": "so. one or so. two"}], tokenizer, 8, form)
         assert data.decode(tokenizer, policy.QueryStream(texts, task, CPU).next_batch(1)[0]) == [query]
+
+
+@pytest.fixture
+def release_1_4(monkeypatch):
+    """Its function's default penalty was lowered, which a typed -1 was not."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1_4", "stored"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "name", "unbroken"),
+    [
+        (both, "flags.txt", "in_reward", "unbroken"),
+        (both, "flags.txt", "in_policy", "unbroken"),
+        (policy, "function_flags.txt", "function_in_policy", "function_unbroken"),
+        (policy, "typed_flags.txt", "typed_in_policy", "typed_unbroken"),
+        (policy, "function_flags.txt", "typed_in_policy", "typed_unbroken"),
+    ],
+)
+def test_a_run_of_release_1_4_continues(script, flags, name, unbroken, release_1_4):
+    script.train(runs.parse_args(script.preset_args, [*Path(flags).read_text().split(), f"--run-dir={name}"]))
+    for stage in Path(unbroken).iterdir():
+        assert_same_stage(f"{name}/{stage.name}", stage)
+
+
+@pytest.mark.parametrize(("run", "penalty"), [("function_unbroken", "lowest"), ("typed_unbroken", -1)])
+def test_a_policy_of_release_1_4_is_sampled_with_its_own_penalty(run, penalty, release_1_4):
+    flags = [f"--base-model={run}/policy/model", "--prompt", "abc", "--num-samples=32", "--output=samples.jsonl"]
+    sample.main(runs.parse_args(sample.preset_args, flags))
+    assert set(read_jsonl("samples.jsonl")[0]["penalties"]) == {None, penalty}
+
+
+def test_the_small_scripts_of_today_repeat_a_run_of_release_1_4_and_read_its_reward_model(release_1_4):
+    flags = [*Path("small_flags.txt").read_text().split(), "--base-model=plain_base"]
+    small_both.train(tyro.cli(small_both.Args, args=[*flags, "--run-dir=again"]))
+    ppo_flags = [flag.replace("--policy.", "--") for flag in flags if not flag.startswith("--reward.")]
+    ppo_flags += ["--rewards.trained-model=small_plain/reward/model", "--run-dir=second"]
+    small_both.train_policy.train(tyro.cli(small_both.train_policy.Args, args=ppo_flags))
+    for stage in ("again/reward", "again/policy", "second/policy"):
+        assert_same_stage(stage, Path("small_plain", Path(stage).name))

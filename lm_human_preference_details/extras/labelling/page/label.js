@@ -1,18 +1,20 @@
 // The page shows what the server last sent, and moves on only when the server says that an answer is on disk.
 
 import { Unreachable, actions, call, post, randomId } from "./api.js";
-import { notePlaceInList, returnToPlaceInList, showAnswers } from "./list.js";
+import { moveInList, notePlaceInList, returnToPlaceInList, showAnswers } from "./list.js";
 import { banner, describe, describeRestored, element, say, show, showProgress } from "./view.js";
 
 const NOTICES = {
   taken: "Somebody else answered that item first, so their answer stands and yours was not saved.",
   outdated: "Somebody else has changed that answer since you opened it, so theirs stands and yours was not saved.",
+  replaced: "Your answer had been saved, but somebody else has changed it since, and theirs stands.",
   changed: "That cannot be undone: somebody else has changed the answer since, and theirs stands.",
   unknown: "The server now has another file or store, so nothing was saved or undone.",
   too_late: "It is too late to change an answer: the last round is complete, and training takes it as it stands.",
   closed: "The finished run has closed its server. To see its answers again, give its folder to label.py.",
 };
 const KEYS = { t: "tie", c: "cant-tell", u: "undo", r: "retry", l: "open-list", escape: "back" };
+const STEPS_IN_LIST = { ArrowDown: 1, ArrowUp: -1 };
 const NUMBERS = [..."1234567890"];
 const VIEWS = ["next", "answers", "review"]; // each is one step deeper in the browser's history
 const POLL_MS = 1000;
@@ -103,6 +105,7 @@ function answer(choice) {
   const verb = !review ? "Saved:" : review.choice === choice ? "Kept" : "Changed to";
   const action = { id: randomId(), run: currentRun(), key: item.key, said: `${verb} ${describe(item, choice)}` };
   const settle = (saved) => {
+    if (shown.outcome === "replaced") return nextToUndo();
     if (!saved) return `Not saved. ${nextToUndo()}`;
     actions.push(action);
     return action.said;
@@ -176,9 +179,13 @@ async function poll() {
   const before = shown;
   try {
     let progress = await post("progress");
-    if (before.answers && progress.revision !== before.revision) progress = await post("answers");
+    const isNews = progress.revision !== before.revision;
+    if (isNews && before.answers) progress = await post("answers");
+    if (isNews && before.review) progress.standing = (await post("review", { key: before.item.key })).review;
     banner("offline");
-    if (shown === before && !request) await catchUp(progress);
+    if (shown !== before) return;
+    if (!request) await catchUp(progress);
+    else if (isIn("failed")) showProgress(Object.assign(shown, progress)); // the item stays, as it waits for Retry
   } catch (error) {
     lostTouch(error);
   }
@@ -223,8 +230,13 @@ function buttonFor(name) {
 
 function onKey(event) {
   if (event.repeat && event.key === "Enter") event.preventDefault(); // it would click the focused button again
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (isIn("list") && event.key in STEPS_IN_LIST) {
+    event.preventDefault();
+    return moveInList(STEPS_IN_LIST[event.key]);
+  }
   const button = buttonFor(keyName(event));
-  if (!button || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!button) return;
   event.preventDefault(); // a French keyboard's 4 types ', which opens Firefox's search bar
   if (!event.repeat) button.click();
 }

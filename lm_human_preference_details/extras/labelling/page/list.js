@@ -30,6 +30,14 @@ export function showAnswers(answers) {
   }
 }
 
+// To the next row (1) or the one before (-1). If no row has the focus, the first one on screen gets it.
+export function moveInList(step) {
+  const rows = Array.from(element("answers").children);
+  const current = rows.indexOf(document.activeElement);
+  const next = current < 0 ? rows.find((row) => row.getBoundingClientRect().top >= 0) : rows[current + step];
+  next?.focus();
+}
+
 export function notePlaceInList() {
   if (!element("list").hidden) place = { scroll: scrollY, focus: document.activeElement.closest(".row") };
 }

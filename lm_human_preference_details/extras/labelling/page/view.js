@@ -16,9 +16,15 @@ export function create(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
+// Unicode's two marks for a run of text that has a direction of its own, such as Arabic within our English.
+const ISOLATES = /[\u2068\u2069]/g;
+const quoted = (text) => `“\u2068${text.replace(ISOLATES, "")}\u2069”`;
+
 // Text that has not changed is left alone, or a screen reader would repeat it at every poll.
 export function say(id, text = "") {
-  if (element(id).textContent !== text) element(id).textContent = text;
+  const parts = text.split(ISOLATES);
+  if (element(id).textContent === parts.join("")) return;
+  element(id).replaceChildren(...parts.map((part, n) => (n % 2 ? create("bdi", "", part) : part)));
 }
 
 export function banner(id, text = "") {
@@ -65,7 +71,7 @@ export function describe(item, choice) {
   if (position < 0) return VERDICTS[choice] ?? "none";
   const { clip, text } = item.options[position];
   if (clip) return `the ${["left", "right"][position]} clip`;
-  return `response ${position + 1}, “${characters(text).slice(0, 60).join("")}”`;
+  return `response ${position + 1}, ${quoted(characters(text).slice(0, 60).join(""))}`;
 }
 
 // As the list names it: by its number, which a retired item lacks, and its query's end.
@@ -73,18 +79,27 @@ export function describeRestored({ item, review }) {
   const name = review.number ? `Item ${review.number}` : "The item";
   const query = characters(item.query);
   const end = (query.length > 30 ? "…" : "") + query.slice(-30).join("");
-  return `${name}, “${end}”, is back to ${describe(item, review.choice)}.`;
+  return `${name}, ${quoted(end)}, is back to ${describe(item, review.choice)}.`;
 }
 
-function showChoices({ item, review, final }) {
-  const how = final ? "is final: it is too late to change it." : "stands until you choose another.";
-  banner("reviewing", review && `The saved answer (${describe(item, review.choice)}) ${how}`);
+// `review` is the answer as it was opened, and `standing` is the same as the last poll has found it.
+function describeOpened({ item, review, standing = review, final }) {
+  const answer = describe(item, standing.choice);
+  if (final) return `The saved answer (${answer}) is final: it is too late to change it.`;
+  if (standing.choice === review.choice) return `The saved answer (${answer}) stands until you choose another.`;
+  if (standing.choice === null) return "Somebody else has taken this answer back, so the item will be asked again.";
+  return `Somebody else has changed this answer to ${answer}. To change it again, go back and open it anew.`;
+}
+
+function showChoices(reply) {
+  const { item, review, standing = review, final } = reply;
+  banner("reviewing", review && describeOpened(reply));
   for (const button of document.querySelectorAll(".pick, #tie, #cant-tell")) {
     button.disabled = !item || Boolean(final);
-    button.classList.toggle("chosen", button.value === String(review?.choice));
+    button.classList.toggle("chosen", button.value === String(standing?.choice));
   }
   item?.options.forEach(({ index }, position) => {
-    element("options").children[position].classList.toggle("chosen", index === review?.choice);
+    element("options").children[position].classList.toggle("chosen", index === standing?.choice);
   });
 }
 
@@ -153,6 +168,7 @@ export function show(reply) {
   element("list").hidden = !answers;
   element("open-list").hidden = Boolean(answers || review);
   element("back").hidden = !element("open-list").hidden;
+  if (item) document.documentElement.style.setProperty("--count", options.length);
   showQuery(item?.query ?? "");
   element("options").replaceChildren(...options.map(optionCard));
   element("picks").replaceChildren(...options.map(pickButton));
