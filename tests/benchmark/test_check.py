@@ -144,6 +144,7 @@ def test_what_is_no_trainer_gets_a_message(text, words, tmp_path):
         check.grade(tmp_path / "copy.py")
 
 
+@pytest.mark.slow
 def test_the_core_track_leaves_out_five_functions_and_the_rest_passes(tmp_path):
     exercises.main(exercises.Args(tmp_path / "mine", core=True))
     marks = {}

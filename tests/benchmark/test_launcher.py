@@ -49,6 +49,7 @@ def test_a_launch_that_cannot_work_is_refused(argv, message):
         launch.main(["--dry-run", *argv])
 
 
+@pytest.mark.slow
 def test_the_small_scripts_take_the_default_presets_and_a_folder_of_their_own(capsys):
     assert launch.main(["--script", small_policy.__file__, "--num-processes", "8", "--dry-run"]) == 0
     commands = capsys.readouterr().out.splitlines()
@@ -85,10 +86,11 @@ def test_a_slurm_array_on_two_nodes(toy, tmp_path, monkeypatch):
     assert "## own task: match" in (tmp_path / "my runs/report/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_second_checkout_launches_its_own_trainers(tmp_path):
     for folder in ("benchmark", "lm_human_preference_details"):
         shutil.copytree(ROOT / folder, tmp_path / "second" / folder)
-    command = [sys.executable, tmp_path / "second/benchmark/launch.py", "--seeds", "1", "--slurm", "--dry-run"]
+    command = [sys.executable, tmp_path / "second/benchmark/launch.py", "--presets=mini", "--slurm", "--dry-run"]
     script = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"{tmp_path}/second/lm_human_preference_details/train_both_accelerate.py" in script
     assert f"PYTHONPATH={tmp_path}/second" in script and str(ROOT / "lm_human") not in script

@@ -166,7 +166,8 @@ def test_19_responses_are_scored_up_to_a_full_stop():
 
 
 def test_20_an_endless_response_gets_the_penalty():
-    stop, task = LETTERS.index("."), policy.Task(truncate_token=LETTERS.index("."), truncate_after=0)
+    stop = LETTERS.index(".")
+    task = policy.Task(truncate_token=stop, truncate_after=0, penalty_reward_value=-1)
     scores = policy.score_responses(lambda *_: torch.tensor([3.0, 3.0]), None, torch.tensor([[1, stop], [1, 1]]), task)
     assert scores.tolist() == [3, -1]
 
@@ -296,6 +297,7 @@ def test_35_the_reward_model_reads_a_response_as_a_label(toy):
 
 def test_36_only_a_chat_reply_must_end():
     responses, task = torch.tensor([[1, EOS], [1, 1]]), policy.preset_task("custom")
+    task.penalty_reward_value = -1
     for chat, expected in ((True, [3, -1]), (False, [3, 3])):
         prompts = data.Prompts(data.TextFormat(None, chat=chat, end_tokens=(EOS,)))
         assert (

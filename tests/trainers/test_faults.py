@@ -179,7 +179,7 @@ def test_the_base_model_scores_zero_plus_minus_one_after_hard_training(toy, tmp_
         policy.load_model(AutoModelForCausalLM, str(toy.model), runs.connect()),
         models.load_tokenizer(str(toy.model)),
     )
-    queries, contexts = policy.QueryStream(
+    queries, contexts, _ = policy.QueryStream(
         data.load_texts(str(toy.queries), tokenizer, 8), policy.Task(query_length=8), lm.device
     ).next_batch(2000)
     responses, _, _ = policy.sample_responses(lm, contexts, policy.gumbel_noise(lm, 2000, 8, "fresh"), 0.7)

@@ -65,7 +65,7 @@ def test_a_flag_overrides_the_preset_in_either_spelling():
 
 
 FLOORS = [
-    "lib.messages lib.options mini",
+    "lib.messages lib.options lib.protocols mini",
     "lib.data lib.architectures lib.earlier lib.models",
     "lib.checks lib.runs lib.inputs",
     "train_reward_accelerate train_policy_accelerate",

@@ -49,6 +49,7 @@ from toys import (
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from lm_human_preference_details.lib import runs
+from lm_human_preference_details.lib.inputs import resolved_penalty
 from lm_human_preference_details.lib.options import flatten
 from lm_human_preference_details.lib.runs.tracking import tracked_metrics
 
@@ -71,7 +72,9 @@ def test_every_flag_is_the_full_script_s_with_its_default(stage, toy):
     small, full = flatten(asdict(SMALL[stage].Args())), flatten(asdict(SCRIPTS[stage].preset_args()))
     assert small.keys() <= full.keys()
     differing = {name.split(".")[-1] for name in small if small[name] != full[name]}
-    assert differing <= {"run_dir", "micro_batch_size", "num_train"}  # which the full script works out
+    worked_out_by_the_full_script = {"run_dir", "micro_batch_size", "num_train", "penalty_reward_value"}
+    assert differing <= worked_out_by_the_full_script
+    assert small["task.penalty_reward_value"] == resolved_penalty(full["task.penalty_reward_value"], False)
     runs.parse_args(SCRIPTS[stage].preset_args, toy.small_flags(stage, "run"))
 
 

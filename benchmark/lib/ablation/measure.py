@@ -34,7 +34,7 @@ from lm_human_preference_details.lib.options import changed, flatten
 from lm_human_preference_details.mini.rule import true_reward as mini_rule
 
 Episodes = dict[str, Tensor]  # A figure's name gives its value for each episode.
-SAMPLES = 4  # that are shown of each arm
+SAMPLES = 3  # that are shown of each arm
 OWN_SCORES = Path(__file__).with_name("own_scores.py")
 UNSEEN = {"mini/queries.txt": "mini/unseen_queries.txt", "demo/prompts.txt": "demo/unseen_prompts.txt"}
 
@@ -118,6 +118,7 @@ def trainer_args(base: Plan, method: Method) -> ppo.Args:
     options = {name: value for name, value in options.items() if name in known}
     if base.tier == "small":
         del options["ppo.micro_batch_size"]  # The full trainer finds what suits the device.
+        options["ppo.num_shards"] = 1
     options |= {
         "eval_dataset": method.queries,
         "lora_rank": None,

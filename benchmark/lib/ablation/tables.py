@@ -19,11 +19,11 @@ def summary(results: Results, episodes: int) -> str:
 
 def samples(results: Results) -> str:
     first_seed = 0
-    lines = ["Each arm's final responses to the same queries, in the first seed:"]
+    lines = ["What each arm writes in the end, in the first seed:", "  The queries"]
     for query, _ in results[BASE]["samples"][first_seed]:
         lines.append(f"    {query!r}")
     for arm in results.values():
-        lines.append(f"  {arm['label']}")
+        lines.append(f"  The responses of {arm['label']}")
         lines += [f"    {response!r}" for _, response in arm["samples"][first_seed]]
     return "\n".join(lines)
 

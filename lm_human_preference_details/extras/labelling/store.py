@@ -293,7 +293,7 @@ class Store:
                 raise ValueError(f"the choice is {brief(choice)}; it must be 0 to {count - 1}, tie or cant_tell.")
             rows = answer_rows(db, item_id)
             standing = next((row for row in rows if row.stands), None)
-            if action and any(row.labeller == labeller and row.action == action for row in rows):
+            if action and any((row.labeller, row.action, row.choice) == (labeller, action, choice) for row in rows):
                 return "saved" if standing and standing.choice == choice else "replaced"
             if standing and not action and standing.labeller == labeller and standing.choice == choice:
                 return "saved"

@@ -13,9 +13,10 @@ from lm_human_preference_details.lib.messages import UserError, first_line, say
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 ENCODINGS += [*(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
 ENCODINGS += ["iso8859-1", "iso8859-2", "iso8859-9", "mac_roman"]
-ASCII = bytes(range(128))
-# About 1 KiB that splits no character in any of those: it is a multiple of 4 bytes, and ends in a space or the like.
-PIECE = re.compile(rb".{1024}(?:.{4})*?...[\0-/]|.+", re.S)
+# These bytes tell no encoding from another: ASCII but for zero, and the quotes and dashes of all Windows code pages.
+COMMON = bytes(range(1, 128)) + b"\x85\x91\x92\x93\x94\x96\x97"
+# About a line, which splits no character: it is a multiple of 4 bytes, and ends in a space or the like.
+PIECE = re.compile(rb".{96}(?:.{4})*?...[\0-/]|.+", re.S)
 MIN_CONFIDENCE = 0.1  # most wrong guesses lie below this, and three lines of prose are enough to pass it
 ADVICE = 'save it as UTF-8 (in a spreadsheet, "CSV UTF-8")'
 
@@ -38,20 +39,18 @@ def is_utf8(content: bytes) -> bool:
     return False
 
 
-def most_telling_first(content: bytes) -> bytes:
-    """chardet weighs only the first 256 KiB. So after the file's opening, it gets the pieces that are least ASCII."""
-    opening, *pieces = PIECE.findall(content)
-    pieces.sort(key=lambda piece: len(piece.translate(None, ASCII)), reverse=True)
-    return opening + b"".join(pieces)
+def telling_part(content: bytes) -> bytes:
+    """For chardet, which weighs only 256 KiB, and takes a little Polish among much English for English."""
+    pieces = [piece for piece in PIECE.findall(content) if piece.translate(None, COMMON)]
+    first, *others = pieces or [content]  # The first may hold a byte order mark.
+    others.sort(key=lambda piece: len(piece.translate(None, COMMON)), reverse=True)
+    return first + b"".join(others[:16])
 
 
 def decode_by_guess(path: Path, content: bytes) -> str:
+    part = telling_part(content)
     guess = chardet.detect(
-        most_telling_first(content),
-        max_bytes=len(content),
-        include_encodings=ENCODINGS,
-        prefer_superset=True,
-        no_match_encoding=None,
+        part, max_bytes=len(part), include_encodings=ENCODINGS, prefer_superset=True, no_match_encoding=None
     )
     encoding = guess["encoding"]
     if not encoding or "\0" in (text := content.decode(encoding, errors="replace"))[:4096]:

@@ -25,9 +25,9 @@ runs.display.draw_curves = lambda *_: None
 for line in sys.stdin:
     tier, flags, stop_at = json.loads(line)
     hub.begin_run(None)  # as in a new process
-    end_step = runs.Run.end_step
+    end = runs.Run.end_step
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs.Run, "end_step", lambda run, step, state: 1 / (step != stop_at) and end_step(run, step, state))
+        patch.setattr(runs.Run, "end_step", lambda run, step, state: 1 / (step != stop_at) and end(run, step, state))
         try:
             if tier == "full":
                 policy.train(runs.parse_args(policy.preset_args, flags))
@@ -74,6 +74,7 @@ def served(tmp_path_factory):
 @pytest.fixture
 def flags(toy, served):
     served.is_limiting = False
+    shutil.rmtree(served.env["HF_HOME"], ignore_errors=True)
     publish(served.folder, 1)
     names = {"base_model": "team/base", "rewards__trained_model": "team/judge", "task__query_dataset": "team/queries"}
     return lambda run: toy.flags("policy", Path(run).resolve(), **names, save_interval=1)
