@@ -15,8 +15,8 @@ ENCODINGS += [*(f"cp{page}" for page in range(1250, 1259)), "cp874", "cp932", "c
 ENCODINGS += ["iso8859-1", "iso8859-2", "iso8859-9", "mac_roman"]
 # These bytes tell no encoding from another: ASCII but for zero, and the quotes and dashes of all Windows code pages.
 COMMON = bytes(range(1, 128)) + b"\x85\x91\x92\x93\x94\x96\x97"
-# About a line, which splits no character: it is a multiple of 4 bytes, and ends in a space or the like.
-PIECE = re.compile(rb".{96}(?:.{4})*?...[\0-/]|.+", re.S)
+# The middle of a long run of them, in whole characters of any width. chardet needs the words that stay at its ends.
+DULL = re.compile(rb"(?<=[%b]{60})(?:[%b]{4})+(?=[%b]{60})" % ((re.escape(COMMON),) * 3))
 MIN_CONFIDENCE = 0.1  # most wrong guesses lie below this, and three lines of prose are enough to pass it
 ADVICE = 'save it as UTF-8 (in a spreadsheet, "CSV UTF-8")'
 
@@ -41,9 +41,8 @@ def is_utf8(content: bytes) -> bool:
 
 def telling_part(content: bytes) -> bytes:
     """For chardet, which weighs only 256 KiB, and takes a little Polish among much English for English."""
-    pieces = [piece for piece in PIECE.findall(content) if piece.translate(None, COMMON)]
-    first, *others = pieces or [content]  # The first may hold a byte order mark.
-    others.sort(key=lambda piece: len(piece.translate(None, COMMON)), reverse=True)
+    first, *others = DULL.split(content)  # The first may hold a byte order mark.
+    others.sort(key=lambda passage: len(passage.translate(None, COMMON)), reverse=True)
     return first + b"".join(others[:16])
 
 
@@ -57,7 +56,7 @@ def decode_by_guess(path: Path, content: bytes) -> str:
         raise UserError(f"{path} is not a text file that can be read. If it is text, {ADVICE}.")
     if encoding.lower().startswith("utf-8") or len(text) == len(content):  # other wide encodings mimic UTF-8 by chance
         check_not_mixed(path, content.splitlines())
-    if guess["confidence"] < MIN_CONFIDENCE or "\ufffd" in text:
+    if guess["confidence"] < MIN_CONFIDENCE or re.search("[\x80-\x9f\ufffd]", text):  # No text has those characters.
         raise UserError(f"{path} is not UTF-8, and its encoding cannot be told with confidence. Please {ADVICE}.")
     if not encoding.lower().startswith("utf") and (word := re.search(r"\w{0,30}[^\0-\x7f][^\s,;]{0,30}", text)):
         say(f"{path} is read as {encoding}, and its first accented word as {word[0]!r}. If that is wrong, {ADVICE}.")
