@@ -3,7 +3,9 @@ BIN := .venv/bin
 SOURCE := lm_human_preference_details
 EXTRAS := benchmark,dev,gym,label,lora,openrlbenchmark,quantise,xlsx
 
-.PHONY: demo benchmark test test-browser test-firefox test-slow test-gpu lint
+.PHONY: install demo benchmark test test-browser test-firefox test-slow test-gpu lint
+
+install: .venv/installed-benchmark
 
 demo: .venv/installed
 	$(BIN)/python $(SOURCE)/train_both_accelerate.py --preset demo

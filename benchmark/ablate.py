@@ -15,6 +15,7 @@ With --policy.snapshot-interval N among them, each arm's whole path is measured.
 import json
 import signal
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,10 +100,10 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
     # 3. Train each plan on each seed, unless an earlier command's run can be kept. log.txt has a run's commands.
     base_runs = [Run(base, seed, run_folder(base, seed, args)) for seed in args.seeds]
     runs = base_runs + runs_of(plans[1:], base_runs, args)
-    problems = train_arms(runs, base, method, args, output)
+    train_arms(runs, base, method, args, output)
 
     # 4. Measure every policy by one yardstick, and compare each arm with the base at the arm's own KL.
-    measured = measure([run for run in runs if run.plan.name not in problems], base_runs, method, args.best_of)
+    measured = measure(runs, base_runs, method, args.best_of)
     results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
 
     # 5. Where the base's curve has no point near an arm, train the base there too, and compare again.
@@ -113,8 +114,8 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
         say("\nSome arms have ended far from the control's curve, so it gets more points.")
         say(table_of(further, base, {}) + "\n")
         further_runs = runs_of(further, base_runs, args)
-        problems |= train_arms(further_runs, base, method, args, output)
-        measured |= measure([run for run in further_runs if run.plan.name not in problems], base_runs, method, ())
+        train_arms(further_runs, base, method, args, output)
+        measured |= measure(further_runs, base_runs, method, ())
         runs += further_runs
         curve += [plan.name for plan in further]
         results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
@@ -122,6 +123,9 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
     for name, label in labels_of(arms, args).items():
         if name in results:
             results[name]["label"] = label
+    problems = problems_of(runs)
+    for problem in problems.values():
+        say(problem)
     show(results, method, output)
     if problems:
         raise UserError(f"left out, as they did not finish: {', '.join(problems)}. Their errors stand above.")
@@ -161,35 +165,42 @@ def launching_for(base: Plan, args: Args) -> Launching:
     return Launching(args.num_processes, at_once=args.jobs or max(1, CORES // args.num_processes))
 
 
-def train_arms(runs: list[Run], base: Plan, method: Method, args: Args, output: Output) -> dict[str, str]:
-    """Give the arms that get no verdict, each with the reason. One that has failed holds up no other."""
+def train_arms(runs: list[Run], base: Plan, method: Method, args: Args, output: Output) -> None:
     check_apart(list(method.files), [run.folder for run in runs])
     train(runs, launching_for(base, args), output)
+
+
+def problems_of(runs: list[Run]) -> dict[str, str]:
+    """The arms that get no verdict, each with the reason. Only the base holds up the others."""
     problems: dict[str, str] = {}
     for run in runs:
         if run.problem:
             problems.setdefault(run.plan.name, run.problem)
     if BASE in problems:
         raise UserError(f"the other arms need the control, and {problems[BASE]}")
-    for problem in problems.values():
-        say(problem)
     return problems
 
 
 def measure(runs: list[Run], base_runs: list[Run], method: Method, sizes: tuple[int, ...]) -> dict[str, list[Measured]]:
-    """For each arm, its runs in the order of the seeds. `sizes` are those of --best-of."""
-    measured: dict[str, list[Measured]] = {}
+    """For each arm that has no problem, its runs in the order of the seeds. `sizes` are those of --best-of."""
+    measured = defaultdict(list)
+    failed = problems_of(runs)
     for base in tqdm(base_runs, "measuring", unit="seed"):
         yardstick = Yardstick(base, method)
-        found = {run.plan.name: yardstick.measure(run) for run in runs if run.seed == base.seed}
+        for run in runs:
+            if run.seed == base.seed and run.plan.name not in failed:
+                try:
+                    measured[run.plan.name].append(yardstick.measure(run))
+                except UserError as error:
+                    run.problem = f"{run.folder} could not be measured: {error}"
+                    failed = problems_of(runs)
         best_of = yardstick.best_of([1, *sizes])
-        found |= {f"best-of-{N}": best_of[N] for N in sizes}
-        found[UNTRAINED] = best_of[1]
-        for name, each in found.items():
-            measured.setdefault(name, []).append(each)
+        for N in sizes:
+            measured[f"best-of-{N}"].append(best_of[N])
+        measured[UNTRAINED].append(best_of[1])
     if change := changed_input(method.files):
         raise UserError(change)
-    return measured
+    return {name: seeds for name, seeds in measured.items() if name not in failed}
 
 
 def labels_of(arms: list[Arm], args: Args) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from lib.launching import keeping
+from lib.launching.contents import Repository
 from lib.launching.output import holding
 from lib.launching.plans import Plan, note_inputs
 from lib.launching.runs import Run
@@ -46,7 +47,8 @@ def launched(monkeypatch):
             command = [f"{code.package}/{PACKAGE.name}/trainer.py", json.dumps(ppo), str(seconds)]
             note_inputs(plan := Plan("base", "full", code, {"policy": command}, {"policy": options}, []), True)
             train([only := Run(plan, 1, Path("out/seed1"))], Launching(at_once=at_once), output)
-        assert only.is_finished
+        if only.problem:
+            return only.problem
         if Path("trainings").read_text() == before:
             return "kept"
         return "continued" if len(only.metrics()) > 1 else "anew"
@@ -121,3 +123,14 @@ def test_a_long_run_is_neither_given_up_nor_judged_without_proof(slip, launched)
     with pytest.raises(UserError, match="may be a run of other code or data"):
         launched(10_000)
     assert snapshot("out") == before and launched(10_000, accept_edits=True) == "continued"
+
+
+def test_a_new_commit_on_the_hub_is_other_data(launched, monkeypatch):
+    commits = {"newest": "a", "cached": "a"}
+    monkeypatch.setattr(Repository, "newest_commit", lambda _: commits["newest"])
+    monkeypatch.setattr(Repository, "cached_commit", lambda _: commits["cached"])
+    assert [launched(queries="team/queries"), launched(queries="team/queries")] == ["anew", "kept"]
+    commits.update(newest="b", cached="b")
+    assert launched(queries="team/queries") == "anew"
+    commits.update(newest="c", cached="d")  # It changes again while the run trains.
+    assert "new commit" in launched(queries="team/queries")

@@ -66,7 +66,7 @@ def plan_missing_points(base: Plan, results: Results, runs: list[Run]) -> list[P
 
 def with_fixed_beta(base: Plan, aim: float, reached: dict[str, float], runs: list[Run]) -> Plan:
     """A target would not do, since beta moves too slowly to reach a far one. On mini, the KL goes about as 1 / beta."""
-    trained = {run.plan.name for run in runs}
+    trained = {run.plan.name for run in runs if run.plan.code is base.code}
     kls = {name: max(kl, TINY_KL) for name, kl in reached.items() if name in trained}
     nearest = min(kls, key=lambda name: abs(math.log(kls[name] / aim)))
     last_betas = [logged(run, "objective/kl_coef")[-1] for run in runs if run.plan.name == nearest]

@@ -26,7 +26,7 @@ from lib.launching.plans import Plan
 from lib.launching.runs import Run
 from lm_human_preference_details import train_policy_accelerate as ppo
 from lm_human_preference_details.extras.judge import SENTIMENT
-from lm_human_preference_details.lib import data, models, runs
+from lm_human_preference_details.lib import checks, data, models, runs
 from lm_human_preference_details.lib.data.sources import PACKAGE
 from lm_human_preference_details.lib.inputs import load_policy_inputs, load_policy_texts, resolved_penalty
 from lm_human_preference_details.lib.messages import UserError, say_once
@@ -152,7 +152,7 @@ class Yardstick:
     def measure(self, run: Run) -> Measured:
         final = self.episodes(run.model)
         measured = Measured(final, self.samples(final))
-        folders = run.last_stage.glob("snapshots/update-*")
+        folders = run.last_stage.glob("snapshots/update-*[0-9]")
         snapshots = {int(folder.name.removeprefix("update-")): folder for folder in folders}
         if not snapshots:
             return measured
@@ -183,6 +183,7 @@ class Yardstick:
         }
         if self.method.function or self.classifier:
             episodes["true_reward"] = self.true_rewards(queries, truncated, prompts)
+        checks.check_finite("its KL", rollout.kl)
         return {name: values.cpu() for name, values in episodes.items()}
 
     def samples(self, episodes: Episodes) -> list[list[str]]:

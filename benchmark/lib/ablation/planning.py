@@ -93,5 +93,6 @@ def vary(base: Plan, name: str, changes: dict[str, float | None]) -> Plan:
         accepted=base.accepted,
         inputs=base.inputs,
         files=base.files,
+        commits=base.commits,
         shares_reward_model=not base.all_options[TRAINED_MODEL],
     )

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import os
-import secrets
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import HfApi
 
 from lm_human_preference_details.lib.data import hub, sources
 
@@ -48,14 +51,36 @@ def find_local(name: str, folders: list[Path]) -> Path | None:
     return None
 
 
-def remote_content(option: str, name: str) -> str:
-    """A download's hash, or a commit on the hub. Where neither can be told, a value that no earlier run has."""
+@dataclass(frozen=True)
+class Repository:
+    """A model or a data set on the hub."""
+
+    name: str
+    kind: str
+    branch: str
+
+    def newest_commit(self) -> str | None:
+        return hub.find_commit(self.name, self.kind, self.branch)
+
+    def cached_commit(self) -> str | None:
+        """The one that was last found to be the newest, by any process on this machine."""
+        with suppress(Exception):  # The library's class for this differs between its versions.
+            found = HfApi().resolve_revision(
+                self.name, repo_type=self.kind, revision=self.branch, local_files_only=True
+            )
+            return found.resolved
+        return None
+
+
+def find_repository(option: str, name: str) -> Repository | None:
+    """For an input that is not on this machine. None if it is a download."""
     if option in MODELS:
-        commit = hub.find_commit(name, "model", "main")
-    elif sources.is_url(name) or sources.PAPER_LABELS.fullmatch(name):
-        return hash_of([sources.checksum(file) for file in sources.find_files(name) or ()])
-    else:
-        repository = name.partition("@")[0].partition(":")[0]
-        branch = sources.HUB_DEFAULTS.get(repository, {}).get("revision", "main")
-        commit = hub.find_commit(repository, "dataset", branch)
-    return f"{name} at {commit or secrets.token_hex()}"
+        return Repository(name, "model", "main")
+    if sources.is_url(name) or sources.PAPER_LABELS.fullmatch(name):
+        return None
+    name = name.partition("@")[0].partition(":")[0]
+    return Repository(name, "dataset", sources.HUB_DEFAULTS.get(name, {}).get("revision", "main"))
+
+
+def content_of_download(name: str) -> str:
+    return hash_of([sources.checksum(file) for file in sources.find_files(name) or ()])

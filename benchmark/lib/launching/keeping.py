@@ -36,6 +36,7 @@ def made_from(run: Run, launching: Any) -> dict[str, str]:
         "code": plan.code.content,
         "options": hash_of([plan.tier, options, run.seed, plan.shares_reward_model]),
         "data and models": hash_of(plan.inputs),
+        "commit on the hub": hash_of(sorted(filter(None, plan.commits.values()))),
         "libraries": hash_of([platform.python_version(), versions]),
         "way of launching": hash_of([launching, variables, torch.accelerator.is_available()]),
     }
@@ -80,12 +81,13 @@ def check_can_continue(run: Run, sources: dict[str, str]) -> None:
     if departure := departure_from_plan(run):
         raise UserError(f"{run.folder} holds a long run with other options: {departure}. Give another --output.")
     record = read_record(run)
-    changed = changed_parts(record.get("made from", {}), {name: sources[name] for name in ("code", "libraries")})
+    binding = {name: sources[name] for name in ("code", "libraries", "commit on the hub")}
+    changed = changed_parts(record.get("made from", {}), binding)
     if "made" in record:
         is_remade = "model" if not run.model.exists() else None  # The trainer saves it again, from its checkpoint.
         changed += [name for name in changed_parts(record["made"], made(run)) if name != is_remade]
     if changed and not run.plan.all_options.get("accept_edits"):
-        cause = f"its {changed[0]} has changed" if record else "an earlier release made it"
+        cause = f"this has changed: its {changed[0]}" if record else "an earlier release made it"
         raise UserError(
             f"{run.folder} may be a run of other code or data, as {cause}. Undo that, or give another --output. "
             "To continue and judge it all the same, add --accept-edits to the flags after --."

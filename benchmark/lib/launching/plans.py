@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lib import markdown
-from lib.launching.contents import INPUTS, content_of, find_local, remote_content
+from lib.launching.contents import INPUTS, Repository, content_of, content_of_download, find_local, find_repository
 from lib.launching.flags import Flag, with_bundled_path
 from lib.launching.snapshots import Code
 from lm_human_preference_details import train_both
@@ -37,6 +38,7 @@ class Plan:
     accepted: list[Flag]  # the flags that its scripts have an option for
     inputs: dict[str, str] = field(default_factory=dict)  # the content of its data and models, by their options
     files: dict[Path, str] = field(default_factory=dict)  # the same for those on this machine, by their paths
+    commits: dict[Repository, str | None] = field(default_factory=dict)  # and for those on the hub
     labels: str | None = None  # the content of its task's labels, if they are on this machine
     shares_reward_model: bool = False  # its PPO uses the base's
 
@@ -174,17 +176,25 @@ def input_folders(plan: Plan) -> list[Path]:
 
 
 def note_inputs(plan: Plan, may_download: bool) -> None:
-    folders = input_folders(plan)
     for stage, options in plan.options.items():
         for option in INPUTS:
             name = options.get(option)
             if not name or not isinstance(name, str):
                 continue
-            if path := find_local(name, folders):
+            key = f"{stage}: {option}"
+            if path := find_local(name, input_folders(plan)):
                 plan.files[path] = plan.files.get(path) or content_of(path)
-                plan.inputs[f"{stage}: {option}"] = plan.files[path]
-            elif may_download:
-                plan.inputs[f"{stage}: {option}"] = remote_content(option, name)
+                plan.inputs[key] = plan.files[path]
+            elif not may_download:
+                continue
+            elif repository := find_repository(option, name):
+                commit = plan.commits.get(repository) or repository.newest_commit()
+                plan.commits[repository] = commit
+                plan.inputs[key] = (
+                    f"{name} at {commit or secrets.token_hex()}"  # When in doubt, no earlier run matches.
+                )
+            else:
+                plan.inputs[key] = content_of_download(name)
 
 
 def shown(value: Any) -> str:

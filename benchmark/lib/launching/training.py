@@ -19,7 +19,7 @@ from lib.launching.keeping import make_room, record_as_finished
 from lib.launching.output import Output
 from lib.launching.plans import without_signatures
 from lib.launching.runs import Run
-from lib.launching.verifying import changed_input, departure_from_plan
+from lib.launching.verifying import changed_commit, changed_input, departure_from_plan
 from lm_human_preference_details.lib.messages import say
 
 CORES = min(os.cpu_count() or 1, 8)
@@ -87,7 +87,7 @@ def train_run(run: Run, launching: Launching, stop: threading.Event) -> str | No
         script = Path(command[0]).name
         if status := call(command, run, launching, stop):
             return f"{run.folder} did not finish, as {script} ended with status {status}.{end_of_log(run)}"
-        if change := changed_input(run.plan.files):
+        if change := changed_input(run.plan.files) or changed_commit(run.plan):
             return change
     if not any(run.model.glob("*.safetensors")):
         return f"{script} ended without saving a model in {run.model}. Does it call `train`?"

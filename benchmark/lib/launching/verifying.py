@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lib.launching.contents import INPUTS, content_of
-from lib.launching.plans import TRAINED_MODEL, shown
+from lib.launching.plans import TRAINED_MODEL, Plan, shown
 from lib.launching.runs import Run
 from lm_human_preference_details import train_both_accelerate as both
 from lm_human_preference_details.lib import data, models
@@ -26,6 +26,13 @@ def changed_input(files: dict[Path, str]) -> str | None:
     for path, content in files.items():
         if content_of(path) != content:
             return f"{path} has changed since the command began. Repeat the command."
+    return None
+
+
+def changed_commit(plan: Plan) -> str | None:
+    for repository, commit in plan.commits.items():
+        if commit and repository.cached_commit() not in (commit, None):
+            return f"{repository.name} has got a new commit on the hub since the command began. Repeat the command."
     return None
 
 

@@ -102,6 +102,8 @@ class Run:
             stored = config.read_config(self.dir / "config.json")
             config.check_same_run(self.dir, stored, self.config, self.args)
             self.config["wandb_id"] = stored.get("wandb_id", self.config["wandb_id"])
+            project = self.config["wandb_project_name"] or stored.get("wandb_project_name")
+            self.config["wandb_project_name"] = project
             self.first_code = stored.get("code", {})
         elif found := [name for name in (*logs.NAMES, "checkpoint", "model") if (self.dir / name).exists()]:
             raise UserError(f"{self.dir} has {found[0]} but no config.json, so it is no run. Use another --run-dir.")
