@@ -21,7 +21,7 @@ from pathlib import Path
 
 import tyro
 from lib.ablation.arms import BASE, Arm, check_names, choose_arms
-from lib.ablation.curve import has_penalty, plan_curve, plan_missing_points
+from lib.ablation.curve import describe_point, has_penalty, plan_curve, plan_missing_points
 from lib.ablation.effects import UNTRAINED, judged
 from lib.ablation.figures import Results, figures_of
 from lib.ablation.measure import Measured, Method, Yardstick, choose_method, is_mini
@@ -89,9 +89,8 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
     plans = plan_arms(arms, codes, flags, tier, args.num_processes)
     base = plans[0]
     plans += [plan_dpo(beta, base, flags, args.num_processes) for beta in args.dpo_betas]
-    curve_plans = plan_curve(base, args.kl_targets)
-    curve = [plan.name for plan in curve_plans]
-    plans += curve_plans
+    curve = plan_curve(base, args.kl_targets)
+    plans += curve
     check_names([*(plan.name for plan in plans), *(f"best-of-{N}" for N in args.best_of), UNTRAINED])
     method = choose_method(base, args.true_reward, eval_dataset_in(flags), args.episodes)
     scripts = {arm.name: arm.script for arm in arms if arm.script}
@@ -104,7 +103,7 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
 
     # 4. Measure every policy by one yardstick, and compare each arm with the base at the arm's own KL.
     measured = measure(runs, base_runs, method, args.best_of)
-    results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
+    results = compare(measured, base, curve, method, args)
 
     # 5. Where the base's curve has no point near an arm, train the base there too, and compare again.
     for _ in range(FURTHER_ROUNDS):
@@ -117,18 +116,24 @@ def experiment(args: Args, flags: list[Flag], output: Output) -> None:
         train_arms(further_runs, base, method, args, output)
         measured |= measure(further_runs, base_runs, method, ())
         runs += further_runs
-        curve += [plan.name for plan in further]
-        results = judged(figures_of(measured, method.fixed_penalty), curve, has_penalty(base), args.seeds)
+        curve += further
+        results = compare(measured, base, curve, method, args)
 
-    for name, label in labels_of(arms, args).items():
-        if name in results:
-            results[name]["label"] = label
+    entries = results | results[BASE]["curve"]
+    for name, label in labels_of(arms, curve, args).items():
+        if name in entries:
+            entries[name]["label"] = label
     problems = problems_of(runs)
     for problem in problems.values():
         say(problem)
     show(results, method, output)
     if problems:
         raise UserError(f"left out, as they did not finish: {', '.join(problems)}. Their errors stand above.")
+
+
+def compare(measured: dict[str, list[Measured]], base: Plan, curve: list[Plan], method: Method, args: Args) -> Results:
+    figures = figures_of(measured, method.fixed_penalty)
+    return judged(figures, [plan.name for plan in curve], has_penalty(base), args.seeds)
 
 
 def tier_of(arms: list[Arm], args: Args) -> Tier:
@@ -203,12 +208,13 @@ def measure(runs: list[Run], base_runs: list[Run], method: Method, sizes: tuple[
     return {name: seeds for name, seeds in measured.items() if name not in failed}
 
 
-def labels_of(arms: list[Arm], args: Args) -> dict[str, str]:
+def labels_of(arms: list[Arm], curve: list[Plan], args: Args) -> dict[str, str]:
     """For the pictures and tables, where an arm's name would not say what it is."""
     labels = {BASE: args.control_name}
     labels |= {arm.name: describe(arm.detail) for arm in arms if arm.detail}
     labels |= {f"best-of-{N}": f"best of {N}" for N in args.best_of}
     labels |= {f"dpo-{beta}": f"DPO, beta {beta:g}" for beta in args.dpo_betas}
+    labels |= {plan.name: describe_point(plan) for plan in curve}
     return labels
 
 

@@ -41,6 +41,16 @@ def plan_curve(base: Plan, targets: Sequence[float]) -> list[Plan]:
     return plans
 
 
+def describe_point(plan: Plan) -> str:
+    """What sets a run of the curve apart from the base."""
+    options = plan.all_options
+    if not has_penalty(plan):
+        return f"only {options['policy.ppo.total_episodes']} episodes"
+    if target := options["policy.rewards.kl_target"]:
+        return f"KL target {target:g}"
+    return f"beta fixed at {options['policy.rewards.kl_coef']:g}"
+
+
 def is_near(kl: float, other: float, factor: float = NEAR) -> bool:
     """Between points that are further apart, a straight line is too poor a guess at the curve."""
     return max(kl, other) <= max(TINY_KL, factor * min(kl, other))

@@ -52,7 +52,7 @@ def why_out_of_range(arm: dict[str, Any], curve: list[dict[str, Any]], seeds: Se
     reach = np.max([point["kl"] for point in curve], axis=0)
     for seed, kl, most in zip(seeds, arm["kl"], reach, strict=True):
         if not kl <= most:
-            return f"seed {seed} has {kl:.2f} nats of KL, and the control's curve ends at {most:.2f}"
+            return f"seed {seed} has {kl:.2f} nats of KL, and in that seed the control reaches only {most:.2f}"
     if not any(is_near(np.mean(arm["kl"]), np.mean(point["kl"])) for point in curve):
         return f"no run of the control has ended within a factor of {NEAR} of its KL"
     return None

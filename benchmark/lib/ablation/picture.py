@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from lib.ablation.arms import BASE
 from lib.ablation.effects import BETTER, UNTRAINED, WORSE, sorted_arms, yardstick_of
 from lib.ablation.figures import Results
 
-MOST_NAMES = 10  # in the legend, as there are no more colours
+PALETTE = [f"C{index}" for index in (0, 1, 4, 5, 6, 9, 8, 7)]  # Green and red are kept for the verdicts.
 Colours = dict[str, str]
 
 
@@ -46,13 +47,13 @@ def draw_rewards(axes: Axes, results: Results, colours: Colours) -> None:
             points = [base["curve"][UNTRAINED], *arm["path"], arm]
             draw_points(axes, points, "kl", reward, ".-", color=colours[name], label=arm["label"])
             axes.plot(arm["peak"]["kl"], arm["peak"][reward], "*", color=colours[name], markersize=9)
-        else:
+        elif name != BASE or not base["has_penalty"]:  # Otherwise it is a point of the curve.
             families[re.sub(r"^(best-of|dpo)-[\d.e-]+$", r"\1", name)].append(name)
     for names in families.values():
         names.sort(key=lambda name: np.mean(results[name]["kl"]))
         arms = [results[name] for name in names]
         label = "; ".join(arm["label"] for arm in arms)
-        is_crowded = len(families) > MOST_NAMES
+        is_crowded = len(families) >= len(PALETTE)  # The legend could no longer tell them apart.
         draw_points(axes, arms, "kl", reward, "o-", color=colours[names[0]], label=None if is_crowded else label)
         if is_crowded:
             kl, height = np.mean([arms[-1]["kl"], arms[-1][reward]], axis=1)
@@ -103,7 +104,7 @@ def draw_differences(axes: Axes, results: Results) -> None:
 @rc_context({"text.parse_math": False})  # An arm's name may hold a $.
 def draw(results: Results, path: Path) -> None:
     picture = Figure(figsize=(13, max(4.8, 0.27 * len(results))), layout="constrained")
-    colours = {name: f"C{index}" for index, name in enumerate(results)}
+    colours = dict(zip(results, cycle(PALETTE), strict=False))
     if any("path" in arm for arm in results.values()):
         rewards, own_scores, entropies = picture.subplots(1, 3)
         draw_own_scores(own_scores, results, colours)

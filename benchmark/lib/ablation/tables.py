@@ -19,7 +19,7 @@ def summary(results: Results, episodes: int) -> str:
 
 def samples(results: Results) -> str:
     first_seed = 0
-    lines = ["What each arm writes in the end, in the first seed:", "  The queries"]
+    lines = ["What each arm writes in the end, in the first seed and from the same random numbers:", "  The queries"]
     for query, _ in results[BASE]["samples"][first_seed]:
         lines.append(f"    {query!r}")
     for arm in results.values():
@@ -57,7 +57,7 @@ def ends(results: Results, episodes: int) -> str:
     policies = {"untrained model": base["curve"][UNTRAINED]}
     for name, point in base["curve"].items():
         if name != UNTRAINED and "update" not in point:
-            policies[f"{base['label']}, {name}"] = point
+            policies[f"{base['label']}, {point['label']}"] = point
     rows = [*policies.items(), *((arm["label"], arm) for arm in results.values())]
     rows.sort(key=lambda row: np.mean(row[1]["kl"]))
     reward = yardstick_of(results)
