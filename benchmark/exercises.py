@@ -19,7 +19,8 @@ import lm_human_preference_details
 from lm_human_preference_details.lib.messages import UserError, plain_errors
 
 PACKAGE = Path(lm_human_preference_details.__file__).parent
-SCRIPTS = ("train_reward.py", "train_policy.py", "train_both.py")
+TRAINERS = ("train_reward.py", "train_policy.py")
+SCRIPTS = (*TRAINERS, "train_both.py")
 TASKS = ("demo", "mini")  # the scripts find these folders beside themselves
 
 
@@ -66,7 +67,9 @@ def main(args: Args) -> None:
             shutil.copytree(PACKAGE / name, args.folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     except OSError as error:
         raise UserError(f"could not write to {args.folder} ({error}).") from None
-    print(f"Wrote {len(names)} exercises. To grade them: python benchmark/check.py {args.folder / SCRIPTS[0]}")
+    print(f"Wrote {len(names)} exercises. These commands grade them:")
+    for name in TRAINERS:
+        print(f"    python benchmark/check.py {args.folder / name}")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,6 @@ def test_the_reward_model_learns_the_rule_by_which_samples_were_answered_on_the_
     label.main(label.Args("samples.jsonl", export="labels.jsonl"))
     for exported, record in zip(read_jsonl("labels.jsonl"), read_jsonl("samples.jsonl"), strict=True):
         merits = [merit(record[f"sample{n}"]) for n in range(4)]
-        record.pop("exact_spaces", None)  # an export has the texts and the answer alone
         assert merits[exported.pop("best")] == max(merits) and exported == record
 
     options = {"base_model": base, "label_dataset": "labels.jsonl", "task__special_tokens": True}

@@ -93,7 +93,7 @@ function describeOpened({ item, review, standing = review, final }) {
 
 function showChoices(reply) {
   const { item, review, standing = review, final } = reply;
-  banner("reviewing", review && describeOpened(reply));
+  banner("reviewing", review ? describeOpened(reply) : "");
   for (const button of document.querySelectorAll(".pick, #tie, #cant-tell")) {
     button.disabled = !item || Boolean(final);
     button.classList.toggle("chosen", button.value === String(standing?.choice));
