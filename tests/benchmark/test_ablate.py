@@ -188,7 +188,9 @@ def test_on_the_mini_task_the_curve_gets_a_point_near_best_of_4():
     (kl,) = results["best-of-4"]["kl"]
     near = [name for name, point in results[BASE]["curve"].items() if kl / 2 < point["kl"][0] < 2 * kl]
     assert near and "kl-target-0.7" not in near and results["best-of-4"]["difference"] is not None
-    assert results[BASE]["entropy"] < results["best-of-4"]["entropy"] < results[BASE]["curve"]["untrained"]["entropy"]
+    # Choosing can raise the entropy too, if the score favours rare responses. But it moves it less than PPO does.
+    (untrained,) = results[BASE]["curve"]["untrained"]["entropy"]
+    assert abs(results["best-of-4"]["entropy"][0] - untrained) < untrained - results[BASE]["entropy"][0]
 
 
 def episodes(*rewards, unended=()):
@@ -261,4 +263,5 @@ def test_the_ensemble_of_the_lessons_has_a_path_beside_best_of_n_and_dpo(toy, fi
     # Its first member is the base's reward model, and it is paid the lowest of three scores.
     assert all(point["own_score"][0] < point["score"][0] - 0.01 for point in results["ensemble"]["path"])
     assert results["best-of-1"]["difference"] == 0 and results["best-of-8"]["score"] > results["best-of-1"]["score"]
+    assert results["best-of-1"]["entropy"] == results[BASE]["curve"]["untrained"]["entropy"]
     assert results["best-of-8"]["kl"] == pytest.approx([1.204], abs=1e-3) and results["dpo-0.1"]["kl"] != [0]

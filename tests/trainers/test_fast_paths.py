@@ -69,7 +69,7 @@ def ppo_gradient(lm, contexts, responses):
 @pytest.mark.slow
 def test_gpt2_s_gradient_in_bf16_is_within_two_percent(gpt2_tokenizer, request):
     lm = policy.load_model(AutoModelForCausalLM, "openai-community/gpt2", runs.connect())
-    _, contexts = policy.QueryStream(
+    _, contexts, _ = policy.QueryStream(
         data.load_texts("demo/prompts.txt", gpt2_tokenizer, 8), policy.Task(), lm.device
     ).next_batch(4)
     with torch.no_grad():

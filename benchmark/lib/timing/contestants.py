@@ -73,7 +73,12 @@ def our_ppo(workload: Workload) -> dict[str, Any]:
 
 def label_records(workload: Workload) -> list[dict[str, Any]]:
     return [
-        {"query": as_text(query), **{f"sample{n}": as_text(sample) for n, sample in enumerate(samples)}, "best": 0}
+        {
+            "query": as_text(query),
+            **{f"sample{n}": as_text(sample) for n, sample in enumerate(samples)},
+            "best": 0,
+            "exact_spaces": True,  # Each character is a token, and none is a space.
+        }
         for query, samples in workload.labels()
     ]
 
