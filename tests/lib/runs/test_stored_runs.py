@@ -84,12 +84,23 @@ def test_a_model_of_the_first_release_is_sampled_without_a_template():
     assert (task.chat_template, task.special_tokens, task.stop_at_eos) == ("off", False, False)
 
 
+def assert_continues(script, flags, name, unbroken):
+    script.train(runs.parse_args(script.preset_args, [*Path(flags).read_text().split(), f"--run-dir={name}"]))
+    for stage in Path(unbroken).iterdir():
+        assert_same_stage(f"{name}/{stage.name}", stage)
+
+
+def work_in_a_copy_of(folder, monkeypatch):
+    """Its reward functions can be imported from there."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / folder, "stored"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+
 @pytest.fixture
 def release_1_2(monkeypatch):
     """Its base model has a Llama tokenizer, which it read without the opening token."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1_2", "stored"))
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    work_in_a_copy_of("format_v1_2", monkeypatch)
     monkeypatch.delitem(sys.modules, "length", raising=False)
 
 
@@ -172,9 +183,7 @@ def test_the_small_scripts_models_of_release_1_2_serve_the_full_ones(run, base, 
 @pytest.fixture
 def release_1_3(monkeypatch):
     """Its pairs are sorted and have no leading spaces, its queries end in spaces, and its DPO pairs fork early."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1_3", "stored"))
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    work_in_a_copy_of("format_v1_3", monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -187,9 +196,7 @@ def release_1_3(monkeypatch):
     ],
 )
 def test_a_run_of_release_1_3_continues(script, flags, name, unbroken, release_1_3):
-    script.train(runs.parse_args(script.preset_args, [*Path(flags).read_text().split(), f"--run-dir={name}"]))
-    for stage in Path(unbroken).iterdir():
-        assert_same_stage(f"{name}/{stage.name}", stage)
+    assert_continues(script, flags, name, unbroken)
 
 
 @pytest.mark.parametrize(("run", "base"), [("small", "base"), ("small_plain", "plain_base")])
@@ -214,9 +221,7 @@ def test_a_run_of_release_1_3_still_cuts_a_text_before_it_looks_for_its_start(re
 @pytest.fixture
 def release_1_4(monkeypatch):
     """Its function's default penalty was lowered, which a typed -1 was not."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format_v1_4", "stored"))
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    work_in_a_copy_of("format_v1_4", monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -230,9 +235,7 @@ def release_1_4(monkeypatch):
     ],
 )
 def test_a_run_of_release_1_4_continues(script, flags, name, unbroken, release_1_4):
-    script.train(runs.parse_args(script.preset_args, [*Path(flags).read_text().split(), f"--run-dir={name}"]))
-    for stage in Path(unbroken).iterdir():
-        assert_same_stage(f"{name}/{stage.name}", stage)
+    assert_continues(script, flags, name, unbroken)
 
 
 @pytest.mark.parametrize(("run", "penalty"), [("function_unbroken", "lowest"), ("typed_unbroken", -1)])
